@@ -1,0 +1,25 @@
+"""Writing the large files of an output."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Any], metadata: dict[str, str] | None = None) -> None:
+    """An interrupted task leaves the whole file or none."""
+    partial = path.with_suffix(".partial")
+    # safetensors writes an array's buffer as it lies, whatever its strides.
+    save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, partial, metadata)
+    partial.replace(path)
+
+
+def link_or_copy(source: Path, destination: Path) -> None:
+    destination.unlink(missing_ok=True)
+    try:
+        destination.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, destination)

@@ -1,0 +1,48 @@
+"""Where arrays live. Models are read, converted and saved on the host, and placed on the devices to compute."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import jax
+import numpy as np
+from jaxtyping import Array
+from lalamo.utils.sharding import LogicalAxis, ShardingConfig
+
+_LAYOUTS = {
+    "replicated": ShardingConfig.replicated,
+    "data": ShardingConfig.data_parallel,
+    "tensor": ShardingConfig.tensor_parallel,
+    "fsdp": ShardingConfig.fully_sharded_data_parallel,
+}
+
+
+def device_sharding(parallel: str) -> ShardingConfig:
+    return _LAYOUTS[parallel](jax.devices())
+
+
+@contextmanager
+def on_host() -> Iterator[ShardingConfig]:
+    # lalamo cannot load or save int4 zero points outside a mesh, even on one device.
+    sharding = ShardingConfig.replicated(jax.devices("cpu")[:1])
+    with jax.set_mesh(sharding.mesh):
+        yield sharding
+
+
+def axis_size(sharding: ShardingConfig, axis: LogicalAxis) -> int:
+    name = sharding.resolve_axis(axis)
+    return 1 if name is None else sharding.mesh.shape[name]
+
+
+def batch_rows(sharding: ShardingConfig, batch_size: int) -> int:
+    """The batch size rounded up so that it splits evenly over the devices."""
+    return batch_size + -batch_size % axis_size(sharding, LogicalAxis.BATCH)
+
+
+def put_batch(sharding: ShardingConfig, array: np.ndarray, rows: int) -> Array:
+    """Pads with rows of zeros, which have length zero and so count for nothing."""
+    padded = np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1))
+    return jax.device_put(padded, sharding.resolve_sharding((LogicalAxis.BATCH,) + (None,) * (array.ndim - 1)))
+
+
+def put_replicated(sharding: ShardingConfig, array: np.ndarray) -> Array:
+    return jax.device_put(array, sharding.make_sharding((None,) * array.ndim))

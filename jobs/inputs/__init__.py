@@ -1,0 +1,4 @@
+"""Finding and checking what a lane reads. Nothing here imports JAX."""
+
+# What every lane needs installed, and whose versions can change its numbers.
+PACKAGES = ("lalamo", "jax", "tokenizers", "safetensors")

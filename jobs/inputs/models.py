@@ -1,0 +1,93 @@
+"""Where a model comes from: a folder, or a hub id pinned to a commit."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from launcher.lane import LaneError
+
+type ModelSource = Path | str
+
+MODEL_HELP = "a hub id (`owner/name[@revision]`), a Hugging Face folder, a lalamo folder, or a step's output"
+
+_HUB_ID = re.compile(r"(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>\S+))?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_HUB_TIMEOUT_SECONDS = 20
+
+
+def model_folder(path: Path) -> Path:
+    """A step's output stands for the model inside it."""
+    return path / "model" if (path / "model" / "config.json").is_file() else path
+
+
+def read_config(folder: Path, key: str | None = None) -> dict[str, Any]:
+    path = folder / "config.json"
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise LaneError(f"cannot read {path} ({error}). Give a Hugging Face or lalamo model folder.", key=key) from None
+    if not isinstance(config, dict):
+        raise LaneError(f"{path} is not a model config. Give a Hugging Face or lalamo model folder.", key=key)
+    return config
+
+
+def is_lalamo_folder(folder: Path) -> bool:
+    return "token_codec_config" in read_config(folder)
+
+
+def pin_model(source: ModelSource, key: str) -> ModelSource:
+    """Checks a folder, or resolves a hub id to `owner/name@commit` so that the cache follows the revision."""
+    if isinstance(source, Path):
+        if source.exists():
+            _check_folder(model_folder(source), key)
+        return source
+    match = _HUB_ID.fullmatch(source)
+    if match is None:
+        raise LaneError(f"{source!r} is neither a folder nor a hub id of the form owner/name.", key=key)
+    repo, revision = match["repo"], match["revision"] or "main"
+    return f"{repo}@{revision if _COMMIT.fullmatch(revision) else _resolve_commit(repo, revision, key)}"
+
+
+def _check_folder(folder: Path, key: str) -> None:
+    read_config(folder, key)
+    for pattern in ("*.safetensors", "tokenizer.json"):
+        if not any(folder.glob(pattern)):
+            raise LaneError(f"{folder} has no {pattern}. Save the model and its tokenizer there.", key=key)
+
+
+_commits: dict[tuple[str, str], str] = {}
+
+
+def _resolve_commit(repo: str, revision: str, key: str) -> str:
+    # Asked once, so that all the steps of a run get the same commit.
+    if (repo, revision) not in _commits:
+        _commits[repo, revision] = _ask_hub(repo, revision, key)
+    return _commits[repo, revision]
+
+
+def _ask_hub(repo: str, revision: str, key: str) -> str:
+    import huggingface_hub as hub
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        url = hub.hf_hub_url(repo, "config.json", revision=revision)
+        return str(hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS).commit_hash)
+    except Exception as error:  # The type of a network error depends on the hub client's version.
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            raise LaneError(
+                f"{repo} is not a folder here, and the hub gives no such model at revision {revision} (HTTP "
+                f"{error.response.status_code}). Check the spelling; for a gated or private model, set HF_TOKEN.",
+                key=key,
+            ) from None
+        downloaded = hub.try_to_load_from_cache(repo, "config.json", revision=revision)
+        if not isinstance(downloaded, str):
+            raise LaneError(
+                f"cannot reach the hub for {repo} ({error}), and it has not been downloaded. "
+                "Connect, or give a model folder.",
+                key=key,
+            ) from None
+        commit = Path(downloaded).parent.name
+        print(f"note: the hub cannot be reached, so {repo} is the downloaded commit {commit[:12]}.", file=sys.stderr)
+        return commit

@@ -76,7 +76,9 @@ def merge(settings: Settings, shards: Sequence[Path], context: Context) -> Metri
         counts = {name: count + shard_counts[name] for name, count in counts.items()}
         share = shard_counts["samples"] / settings.samples
         for path, factors in load_sketch(shard).items():
-            total[path] = [so_far + share * factor for so_far, factor in zip(total.get(path, (0, 0)), factors, strict=True)]
+            total[path] = [
+                so_far + share * factor for so_far, factor in zip(total.get(path, (0, 0)), factors, strict=True)
+            ]
     save_sketch(total, context.output)
     write_provenance(context.output, "yaqa.calibrate", settings, sources=[data_path(settings.data)], counts=counts)
     write_seen(context.output, *map(read_seen, shards))

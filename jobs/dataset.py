@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher.lane import Context, Lane, Metrics, setting
+from launcher.lane import Context, Lane, Metrics, link_or_copy, setting
 
 from .inputs import PACKAGES
 from .inputs.models import MODEL_HELP, ModelSource, model_folder, pin_model
@@ -64,7 +64,6 @@ def run(settings: Settings, context: Context) -> Metrics:
 
 def merge(settings: Settings, shards: Sequence[Path], context: Context) -> Metrics:
     from .core.dataset_store import Dataset, shard_paths
-    from .core.files import link_or_copy
 
     for shard in context.track("merging", shards):
         for path in shard_paths(shard):
@@ -82,7 +81,9 @@ def _finish(settings: Settings, output: Path, vocabulary: str) -> Metrics:
     counts = {"samples": len(dataset), "tokens": dataset.token_count}
     sources = [model_folder(source) for source in (settings.model, settings.data) if isinstance(source, Path)]
     write_provenance(output, "qad.dataset", settings, sources=sources, counts=counts)
-    write_seen(output, *(fingerprint(dataset.sequences(rows)) for rows in batches(range(len(dataset)), _FINGERPRINT_ROWS)))
+    write_seen(
+        output, *(fingerprint(dataset.sequences(rows)) for rows in batches(range(len(dataset)), _FINGERPRINT_ROWS))
+    )
     return counts
 
 

@@ -55,7 +55,7 @@ def run(settings: Settings, context: Context) -> Metrics:
     seen = read_seen(model_folder(settings.model)) if isinstance(settings.model, Path) else np.zeros(0, np.uint64)
     if overlap := overlapping_rows(sequences, seen):
         raise LaneError(
-            f"{len(overlap)} of the {len(sequences)} sequences from {data} (the first is number {overlap[0] + 1}) overlap "
+            f"{len(overlap)} of the {len(sequences)} sequences from {data} (first, number {overlap[0] + 1}) overlap "
             "the text this model was calibrated or trained on. Evaluate on text that it has not seen.",
             key="data",
         )
@@ -67,12 +67,19 @@ def run(settings: Settings, context: Context) -> Metrics:
     totals = np.zeros(len(Scores._fields))
     for samples in context.track("scoring", batches(range(len(sequences)), rows)):
         batch = sequences[samples]
-        tokens, *bounds = (put_batch(sharding, array, rows) for array in (batch.tokens[:, :width], batch.lengths, batch.starts))
-        totals += np.array(score_step(*decoders, *(hidden_step(decoder, tokens) for decoder in decoders), tokens, *bounds))
+        tokens, *bounds = (
+            put_batch(sharding, array, rows) for array in (batch.tokens[:, :width], batch.lengths, batch.starts)
+        )
+        totals += np.array(
+            score_step(*decoders, *(hidden_step(decoder, tokens) for decoder in decoders), tokens, *bounds)
+        )
     if not np.isfinite(totals).all():
         raise LaneError("the logits are not finite. Check both models' weights.")
 
-    scored = [row[start:end].tolist() for row, start, end in zip(sequences.tokens, sequences.starts, sequences.lengths, strict=True)]
+    scored = [
+        row[start:end].tolist()
+        for row, start, end in zip(sequences.tokens, sequences.starts, sequences.lengths, strict=True)
+    ]
     count = sum(map(len, scored))
     text_bytes = sum(len(original.token_codec.tokenizer.decode(ids).encode()) for ids in scored)
     kl, loss, original_loss, agreement = (totals / count).tolist()

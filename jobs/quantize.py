@@ -25,7 +25,9 @@ class Settings:
 def prepare(settings: Settings) -> Settings:
     method = settings.method or ("rtn" if settings.sketch is None else "yaqa")
     if method == "yaqa" and settings.sketch is None:
-        raise LaneError("yaqa needs a sketch. Add `sketch: ${output:STEP}`, naming a yaqa.calibrate step.", key="method")
+        raise LaneError(
+            "yaqa needs a sketch. Add `sketch: ${output:STEP}`, naming a yaqa.calibrate step.", key="method"
+        )
     if method == "rtn":
         # It uses neither, so a sweep over them rounds to nearest once.
         settings = replace(settings, sketch=None, damping=0.0)

@@ -4,6 +4,7 @@ A package offers a lane by pointing an entry point of the group `launcher.lanes`
 module to read the settings, so heavy libraries belong inside `run`.
 """
 
+import shutil
 import signal
 import sys
 import threading
@@ -13,7 +14,7 @@ from dataclasses import MISSING, dataclass, field
 from pathlib import Path
 from typing import Any
 
-__all__ = ["Context", "Lane", "LaneError", "Metrics", "Shard", "setting"]
+__all__ = ["Context", "Lane", "LaneError", "Metrics", "Shard", "link_or_copy", "setting"]
 
 type Metrics = Mapping[str, float | int | str]
 
@@ -29,6 +30,15 @@ class LaneError(Exception):
 def setting(help: str, default: Any = MISSING, *, minimum: float | None = None, maximum: float | None = None) -> Any:
     """A field of a settings dataclass, with the text that `launch lanes` shows and inclusive bounds."""
     return field(default=default, metadata={"help": help, "minimum": minimum, "maximum": maximum})
+
+
+def link_or_copy(source: Path | str, destination: Path | str) -> None:
+    """Puts a file of an earlier output into this one, at no cost in space where the file system has hard links."""
+    Path(destination).unlink(missing_ok=True)
+    try:
+        Path(destination).hardlink_to(source)
+    except OSError:
+        shutil.copy2(source, destination)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,9 @@ def batches(samples: range, batch_size: int) -> list[range]:
     return [samples[offset : offset + batch_size] for offset in range(0, len(samples), batch_size)]
 
 
-def answered(sequences: Sequences, samples: range, model: LanguageModel, decoder: Decoder, context: Context) -> Sequences:
+def answered(
+    sequences: Sequences, samples: range, model: LanguageModel, decoder: Decoder, context: Context
+) -> Sequences:
     """Those rows of `sequences`, with the model's own answers to the prompts among them."""
     if not sequences[samples].unanswered.any():
         return sequences[samples]

@@ -21,7 +21,7 @@ from .rotation import hadamard
 from .rounding import Grid, Rounded
 from .teacher import Targets
 
-_ADAM = optax.scale_by_adam(b1=0.9, b2=0.99, eps=1e-12)
+_ADAM: Any = optax.scale_by_adam(b1=0.9, b2=0.99, eps=1e-12)
 
 
 class Master(NamedTuple):
@@ -68,9 +68,9 @@ class Schedule:
 class _RotatedMatrix(FullPrecisionMatrix):
     """Computes what lalamo's `HybridMatrix` does, from weights that were dequantized in float32."""
 
-    signs: Signs | None
+    signs: Signs | None = eqx.field(kw_only=True)
 
-    def dot(self, vector: Array, **options: Any) -> Array:  # type: ignore[override]
+    def dot(self, vector: Array, **options: Any) -> Array:
         if self.signs is None:
             return super().dot(vector, **options)
         result = super().dot(hadamard(vector * self.signs.input.astype(vector.dtype)), **options)
@@ -132,10 +132,10 @@ def train_step(
         counted = predicting(batch.tokens, batch.lengths)
         return jnp.where(counted, divergences, 0).sum() / counted.sum()
 
-    # lalamo asks for strict promotion, under which its attention has no bfloat16 gradient.
+    # lalamo asks for strict promotion, under which its attention has no bfloat16 gradient and optax fails.
     with jax.numpy_dtype_promotion("standard"):
         value, gradients = jax.value_and_grad(loss)(state.masters)
-    directions, moments = _ADAM.update(gradients, state.moments)
+        directions, moments = _ADAM.update(gradients, state.moments)
 
     def descend(master: Master, direction: Master, grid: Grid) -> Master:
         # A master weight that drifted far off the grid would take as long to come back.

@@ -1,6 +1,5 @@
 """Writing the large files of an output."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,3 @@ def save_arrays(path: Path, arrays: Mapping[str, Any], metadata: dict[str, str] 
     # safetensors writes an array's buffer as it lies, whatever its strides.
     save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, partial, metadata)
     partial.replace(path)
-
-
-def link_or_copy(source: Path, destination: Path) -> None:
-    destination.unlink(missing_ok=True)
-    try:
-        destination.hardlink_to(source)
-    except OSError:
-        shutil.copyfile(source, destination)

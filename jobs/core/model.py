@@ -59,7 +59,9 @@ def linear_layers(decoder: Decoder) -> dict[LayerPath, WeightMatrix]:
     layers = {path: matrix for path, matrix in select_nodes_of_type(WeightMatrix, decoder) if path[0] == ".transformer"}
     for path, matrix in layers.items():
         if matrix.ndim != 2:
-            raise LaneError(f"{layer_name(path)} is a mixture of experts, which this lane cannot take. Use a dense model.")
+            raise LaneError(
+                f"{layer_name(path)} is a mixture of experts, which this lane cannot take. Use a dense model."
+            )
     return layers
 
 
@@ -115,7 +117,7 @@ def place(decoder: Decoder, sharding: ShardingConfig, without: Collection[LayerP
                 f"{layer_name(path)} has {slot.shape[0]} rows, which do not split over {sharding.mesh.size} devices. "
                 "Use --parallel data, or a number of devices that divides it."
             ) from None
-        weights = None
+        weights: Any = None
         if path not in without:
             weights = dense_weights(source)
             weights = _put(weights.T if slot.spec.layout == Layout.INPUT_OUTPUT else weights, slot.weights, path)

@@ -14,7 +14,7 @@ BLOCK_SIZE: Final = 32
 
 @cache
 def _hadamard_matrix() -> np.ndarray:
-    matrix = np.ones((1, 1))
+    matrix: np.ndarray = np.ones((1, 1))
     while len(matrix) < BLOCK_SIZE:
         matrix = np.kron([[1, 1], [1, -1]], matrix)
     return matrix

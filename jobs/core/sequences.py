@@ -92,7 +92,7 @@ def _leading_ids(path: Path, codec: ChatCodec, count: int) -> list[int]:
 def _windows(ids: list[int], codec: ChatCodec, tokens: int) -> Iterator[_Row]:
     # A model trained with a BOS token predicts badly without one, so each window gets it if the tokenizer adds it.
     bos = codec.tokenizer.token_to_id(codec.config.bos_token or "")
-    prefix = [bos] if codec.tokenizer.encode("").ids[:1] == [bos] else []
+    prefix = [bos] if bos is not None and codec.tokenizer.encode("").ids[:1] == [bos] else []
     step = tokens - len(prefix)
     for offset in range(0, len(ids), step):
         window = prefix + ids[offset : offset + step]

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,9 +55,9 @@ _tap.defvjp(lambda taps, inputs, outputs: (outputs, (taps, inputs)), _tap_backwa
 
 
 class _TappedMatrix(FullPrecisionMatrix):
-    taps: _Taps
+    taps: _Taps = eqx.field(kw_only=True)
 
-    def dot(self, vector: Array, **options: Any) -> Array:  # type: ignore[override]
+    def dot(self, vector: Array, **options: Any) -> Array:
         return _tap(self.taps, vector, super().dot(vector, **options))
 
 
@@ -69,7 +70,9 @@ def sample_labels(
     """Draws from the model's own softmax. A label depends on its sample and position, not on the batch or shard."""
 
     def draw(row: Array, sample: Array, position: Array) -> Array:
-        return jax.random.categorical(jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), sample), position), row)
+        return jax.random.categorical(
+            jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), sample), position), row
+        )
 
     return jax.vmap(jax.vmap(draw))(jax.lax.stop_gradient(log_probs), samples, positions)
 
@@ -141,6 +144,8 @@ def _outer_products(taps: _Taps, sharding: jax.NamedSharding) -> Factors:
 
     # With G = g^T x, G^T G = x^T (g g^T) x, which is cheaper than forming G unless the sequence is long.
     if tokens * (2 * tokens * (m + n) + m * m + n * n) < m * n * (tokens + m + n):
-        return Factors(summed(inputs, gradients @ gradients.mT @ inputs), summed(gradients, inputs @ inputs.mT @ gradients))
+        return Factors(
+            summed(inputs, gradients @ gradients.mT @ inputs), summed(gradients, inputs @ inputs.mT @ gradients)
+        )
     weight_gradients = gradients.mT @ inputs
     return Factors(summed(weight_gradients, weight_gradients), summed(weight_gradients.mT, weight_gradients.mT))

@@ -21,7 +21,10 @@ def batch_samples(step: int, batch_size: int, samples: int, seed: int) -> np.nda
     """The rows for a step, from a new shuffle each epoch. It needs no state, so a resumed run sees the same ones."""
     epochs, places = np.divmod(np.arange(step * batch_size, (step + 1) * batch_size), samples)
     return np.concatenate(
-        [np.random.default_rng([seed, epoch]).permutation(samples)[places[epochs == epoch]] for epoch in np.unique(epochs)]
+        [
+            np.random.default_rng([seed, epoch]).permutation(samples)[places[epochs == epoch]]
+            for epoch in np.unique(epochs)
+        ]
     )
 
 

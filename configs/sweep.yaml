@@ -1,0 +1,5 @@
+# Three training runs that share one calibration, one quantization and one data set.
+name: sweep
+extends: qad.yaml
+sweep:
+  steps.train.with.scale_learning_rate: [0.0001, 0.0003, 0.001]

@@ -1,0 +1,31 @@
+# Round-to-nearest against YAQA, both int4. The sizes suit two CPU cores; on a GPU, raise samples and tokens.
+name: yaqa
+vars:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  data: builtin:prompts
+  eval_data: builtin:heldout
+  samples: 32   # calibration sequences
+  tokens: 128   # in a sequence
+resources: {gpu: any, cpu_fallback: true}
+steps:
+  import:
+    lane: model.import
+    with: {model: "${vars.model}"}
+    resources: {gpu: none}
+  calibrate:
+    lane: yaqa.calibrate
+    with: {model: "${output:import}", data: "${vars.data}", samples: "${vars.samples}", tokens: "${vars.tokens}"}
+  rtn:
+    lane: quantize
+    with: {model: "${output:import}", method: rtn}
+  quantize:
+    lane: quantize
+    with: {model: "${output:import}", method: yaqa, sketch: "${output:calibrate}"}
+  eval_rtn:
+    lane: eval
+    with:
+      <<: &scoring {original: "${output:import}", data: "${vars.eval_data}", held_out_from: "${vars.data}"}
+      model: ${output:rtn}
+  eval_yaqa:
+    lane: eval
+    with: {<<: *scoring, model: "${output:quantize}"}

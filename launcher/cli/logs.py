@@ -1,0 +1,80 @@
+import re
+import sys
+from pathlib import Path
+
+import click
+
+from ..errors import LaunchError, suggest
+from ..store.home import Home
+from ..store.logs import tail
+from ..store.runs import Run
+from .options import json_option, run_argument
+from .report import describe_task
+from .text import label, print_json, say
+from .view import RunView
+from .watch import pauses
+
+_BLOCK_BYTES = 64 * 1024
+_JSON_LINES = 200
+
+
+@click.command()
+@run_argument
+@click.argument("task", metavar="[TASK]", required=False)
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the tasks end.")
+@json_option
+def logs(run_id: str | None, task: str | None, follow: bool, as_json: bool) -> None:
+    """Print the logs of a run, or of one step or task in it.
+
+    Example: launch logs train -f
+    """
+    if task is None and run_id is not None and not re.match(r"\d{8}-", run_id):
+        run_id, task = None, run_id
+    view = RunView(Run.find(Home.find(), run_id))
+    run = view.run
+    chosen = [each for each in run.record.tasks if task is None or f"{each.id}.".startswith(f"{task}.")]
+    if not chosen:
+        steps = dict.fromkeys(each.step for each in run.record.tasks)
+        raise LaunchError(f"run {run.id} has no step or task {task!r}. {suggest(str(task), steps)}")
+
+    printer = _Printer(headings=len(chosen) > 1)
+    unfinished = chosen
+    for _ in pauses():
+        for each in [] if as_json else unfinished:
+            printer.print_new(label(each), run.log(each.id))
+        unfinished = [each for each in unfinished if view.statuses[each.id].state.is_active]
+        if not (follow and unfinished):
+            break
+        view.refresh()
+    if as_json:
+        tasks = [
+            describe_task(each) | {"log": str(log) if log.exists() else None, "lines": tail(log, _JSON_LINES)}
+            for each in chosen
+            for log in [run.log(each.id)]
+        ]
+        print_json({"run": run.id, "tasks": tasks})
+    elif not printer.offsets:
+        say(f"No output so far ({', '.join(sorted({view.statuses[each.id].state for each in chosen}))}).")
+
+
+class _Printer:
+    """Copies logs to stdout byte for byte, with a heading whenever the output moves to another one."""
+
+    def __init__(self, *, headings: bool) -> None:
+        self.offsets: dict[Path, int] = {}
+        self._headings = headings
+        self._current: Path | None = None
+
+    def print_new(self, name: str, log: Path) -> None:
+        if not log.exists() or log.stat().st_size <= self.offsets.get(log, 0):
+            return
+        out = sys.stdout.buffer
+        if self._headings and log != self._current:
+            out.write(b"\n" * (self._current is not None) + f"==> {name} <==\n".encode())
+        self._current = log
+        with log.open("rb") as file:
+            file.seek(self.offsets.get(log, 0))
+            while block := file.read(_BLOCK_BYTES):
+                out.write(block)
+            self.offsets[log] = file.tell()
+        out.flush()

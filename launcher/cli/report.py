@@ -1,0 +1,132 @@
+"""What `run`, `status`, `resume` and `cancel` print about a run."""
+
+import time
+from collections import defaultdict
+from typing import Any
+
+import click
+
+from ..child.protocol import Progress
+from ..spec.schema import Task
+from ..store.logs import tail
+from ..store.records import State, TaskStatus
+from ..typed import unstructure
+from .text import clock, label, print_json, printable, say, show, table
+from .view import RunView
+
+_LAST_LINES = 15
+_MOST_FAILURES_SHOWN = 5
+# A task with more metrics than this has them in a table of results.
+_MOST_INLINE_METRICS = 3
+
+
+def describe_task(task: Task) -> dict[str, Any]:
+    shard = "merge" if task.merges else task.shard and task.shard.index
+    return {"id": task.id, "step": task.step, "point": task.point, "shard": shard}
+
+
+def describe_progress(progress: Progress | None) -> str:
+    if progress is None:
+        return ""
+    count = f" {progress.done}/{progress.total}" if progress.total else ""
+    left = f", {clock(progress.ends - time.time())} left" if progress.ends else ""
+    return printable(f"{progress.label}{count}{left}")
+
+
+def elapsed(status: TaskStatus) -> str:
+    ended = time.time() if status.state == State.RUNNING else status.finished
+    return "" if status.started is None or ended is None else clock(ended - status.started)
+
+
+def report(view: RunView, *, as_json: bool) -> None:
+    _explain_trouble(view)
+    if as_json:
+        print_json(
+            {"run": view.run.id, "name": view.run.record.name, "state": view.state, "tasks": _task_documents(view)}
+        )
+    else:
+        click.echo("\n\n".join(filter(None, [_heading(view), _task_table(view), *_result_tables(view), _models(view)])))
+
+
+def _task_documents(view: RunView) -> list[dict[str, Any]]:
+    run = view.run
+    return [
+        describe_task(run.tasks[task_id])
+        | {
+            "state": status.state,
+            "cause": status.cause,
+            "detail": status.detail,
+            "attempts": status.attempts,
+            "output": status.output and str(run.output(status)),
+            "metrics": status.metrics,
+            "warnings": status.warnings,
+            "log": str(run.log(task_id)) if run.log(task_id).exists() else None,
+            "started": status.started,
+            "finished": status.finished,
+            "progress": unstructure(view.progress(task_id)),
+            "target": status.plan and str(status.plan.target),
+            "cpu_fallback": bool(status.plan and status.plan.target.cpu_fallback),
+            "rewrites": status.plan.rewrites if status.plan else {},
+        }
+        for task_id, status in view.statuses.items()
+    ]
+
+
+def _heading(view: RunView) -> str:
+    plans = [status.plan for status in view.statuses.values() if status.plan]
+    targets = dict.fromkeys(str(plan.target) for plan in plans if plan.target.on_gpu or plan.target.cpu_fallback)
+    where = f" on {'; '.join(targets)}" if targets else ""
+    return printable(f"Run {view.run.id} ({view.run.record.name}){where}: {view.state}")
+
+
+def _task_table(view: RunView) -> str:
+    def result(task_id: str, status: TaskStatus) -> str:
+        if len(status.metrics) > _MOST_INLINE_METRICS:
+            return ""
+        metrics = " ".join(f"{name}={show(value)}" for name, value in status.metrics.items())
+        return metrics or status.detail or describe_progress(view.progress(task_id))
+
+    rows = (
+        (label(view.run.tasks[task_id]), status.state, status.cause, elapsed(status), result(task_id, status))
+        for task_id, status in view.statuses.items()
+    )
+    return table(("task", "state", "cause", "time", "result"), rows)
+
+
+def _result_tables(view: RunView) -> list[str]:
+    rows_by_metrics = defaultdict(list)
+    for task_id, status in view.statuses.items():
+        if len(status.metrics) > _MOST_INLINE_METRICS:
+            rows_by_metrics[tuple(status.metrics)].append((label(view.run.tasks[task_id]), *status.metrics.values()))
+    return [table(("task", *map(printable, names)), rows) for names, rows in rows_by_metrics.items()]
+
+
+def _models(view: RunView) -> str:
+    """The models of the last step that leaves any, which is what a pipeline is run for."""
+    tasks = view.run.tasks
+    outputs = {task_id: output for task_id, status in view.statuses.items() if (output := view.run.output(status))}
+    models = {task_id: output / "model" for task_id, output in outputs.items() if (output / "model").is_dir()}
+    last_step = next((tasks[task_id].step for task_id in reversed(models)), None)
+    return "\n".join(
+        f"Model from {label(tasks[task_id])}: {path}"
+        for task_id, path in models.items()
+        if tasks[task_id].step == last_step
+    )
+
+
+def _explain_trouble(view: RunView) -> None:
+    for task_id, status in view.statuses.items():
+        for warning in status.warnings:
+            say(printable(f"warning: {task_id}: {warning}"))
+    failed = [task_id for task_id, status in view.statuses.items() if status.state == State.FAILED]
+    for task_id in failed[:_MOST_FAILURES_SHOWN]:
+        log = view.run.log(task_id)
+        say(f"\n{label(view.run.tasks[task_id])} failed: {printable(str(view.statuses[task_id].detail))}")
+        for line in tail(log, _LAST_LINES):
+            say(f"  | {printable(line)}")
+        if log.exists():
+            say(f"  Log: {log}")
+    if len(failed) > _MOST_FAILURES_SHOWN:
+        say(f"\n{len(failed) - _MOST_FAILURES_SHOWN} more failed. `launch logs {view.run.id} TASK` shows each log.")
+    if view.state in (State.FAILED, State.CANCELLED):
+        say(f"\nFinished tasks are kept. `launch resume {view.run.id}` runs the rest.\n")

@@ -1,0 +1,88 @@
+"""Starting a run's tasks, and waiting for them."""
+
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import click
+
+from ..backends import Backend
+from ..store.records import State, TaskStatus
+from ..store.runs import Run
+from .planning import PlannedTask, backend_notes
+from .progress import open_display
+from .report import report
+from .text import printable, say
+from .view import RunView
+
+_SHORTEST_PAUSE = 0.01
+_LONGEST_PAUSE = 0.2
+
+
+def announce(run: Run, tasks: Sequence[PlannedTask], backend: Backend) -> None:
+    cached = sum(planned.hit is not None for planned in tasks)
+    say(printable(f"Run {run.id}: {len(tasks)} task{'s' * (len(tasks) != 1)}, {cached} cached"))
+    targets = [planned.plan.target for planned in tasks]
+    # Tasks that ask for no GPU are worth a line only when they are all there is.
+    for target in dict.fromkeys([target for target in targets if target.on_gpu or target.cpu_fallback] or targets):
+        say(f"Runs on {target}" + ("" if target.on_gpu or target.cpu_fallback else " (no GPU was asked for)"))
+    for note in backend_notes(tasks, backend):
+        say(f"note: {note}")
+
+
+def record_start(run: Run, tasks: Sequence[PlannedTask]) -> None:
+    """Marks the cache hits as done, and sets back to pending whatever an earlier try left."""
+    touched = run.touched_tasks()
+    for planned in tasks:
+        if planned.hit is not None:
+            run.set_status(planned.task.id, planned.hit)
+        elif planned.task.id in touched:
+            run.set_status(planned.task.id, TaskStatus(attempts=run.status(planned.task.id).attempts))
+
+
+@contextmanager
+def stop_requests(*, detach: bool) -> Iterator[list[int]]:
+    """Collects Ctrl-C, SIGTERM and hang-ups. Entered before submitting, so that none leaves a run unwatched."""
+    received: list[int] = []
+    # A signal that is ignored stays so, as under nohup.
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    numbers = [] if detach else [signal.SIGINT, *numbers]
+    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def pauses() -> Iterator[None]:
+    """Sleeps between the turns of a loop: briefly at first, so that a short run is not kept waiting."""
+    started = time.monotonic()
+    while True:
+        yield
+        time.sleep(min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, (time.monotonic() - started) / 20)))
+
+
+def follow(run: Run, stops: list[int], *, detach: bool, as_json: bool) -> int:
+    """Returns the exit status."""
+    view = RunView(run)
+    if detach:
+        say("Detached. See `launch status`, `launch logs -f` and `launch cancel`.")
+        if as_json:
+            report(view, as_json=True)
+        else:
+            click.echo(run.id)
+        return 0
+    cancelling = False
+    with open_display(view) as display:
+        for _ in pauses():
+            if stops and not cancelling:
+                view.backend.cancel(run)
+                cancelling = True
+                say("Cancelling. Press Ctrl-C again to stop waiting for that.")
+            display(view.refresh())
+            if not view.active or len(stops) > 1:
+                break
+    report(view, as_json=as_json)
+    return 0 if view.state == State.SUCCEEDED else 128 + stops[0] if stops else 1

@@ -1,0 +1,46 @@
+"""Finding lanes and backends by their entry points."""
+
+from functools import cache
+from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, version
+from typing import Any
+
+from .errors import LaunchError, Refusal, suggest
+from .lane import Lane
+
+LANES = "launcher.lanes"
+BACKENDS = "launcher.backends"
+
+
+@cache
+def installed(group: str) -> dict[str, EntryPoint]:
+    return {point.name: point for point in entry_points(group=group)}
+
+
+def load(group: str, name: str) -> Any:
+    if name not in installed(group):
+        noun = group.removeprefix("launcher.").removesuffix("s")
+        raise LaunchError(f"there is no {noun} {name!r}. {suggest(name, installed(group))}")
+    point = installed(group)[name]
+    try:
+        return point.load()
+    except (ImportError, AttributeError) as error:
+        raise LaunchError(f"{name} is installed as {point.value}, which does not load: {error}") from None
+
+
+@cache
+def load_lane(name: str) -> Lane[Any]:
+    lane = load(LANES, name)
+    if not isinstance(lane, Lane):
+        raise LaunchError(f"the entry point {installed(LANES)[name].value} must name a launcher.lane.Lane.")
+    return lane
+
+
+@cache
+def lane_versions(name: str) -> dict[str, str]:
+    try:
+        return {package: version(package) for package in load_lane(name).packages}
+    except PackageNotFoundError as error:
+        raise Refusal(
+            f"the lane {name} needs the package {error.name}, which is not installed. "
+            "For the lanes that come with launch, run `pip install '.[lanes]'` in its checkout."
+        ) from None

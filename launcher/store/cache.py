@@ -1,0 +1,75 @@
+"""The content cache: what makes two tasks the same, and what a finished output holds."""
+
+import json
+import math
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..child.protocol import METRICS_FILE, WARNINGS_FILE
+from ..errors import LaunchError
+from ..plugins import LANES, installed, lane_versions
+from ..rules.engine import Plan
+from ..spec.schema import Task, fill_outputs, map_text
+from ..typed import unstructure
+from .digests import Digests, digest_of
+from .home import Home
+from .records import State, TaskStatus
+
+
+def cache_key(task: Task, plan: Plan, upstream: Mapping[str, str], directory: str, digests: Digests) -> str:
+    """`upstream` gives, by task id, the key or content hash of each output that the task reads.
+
+    Step names, file names and the card are left out, so a renamed step, a moved file or an equivalent card still hits.
+    """
+    try:
+        # The suffix can decide how a file is read.
+        contents = {name: digests.of(Path(name)) + Path(name).suffix * Path(name).is_file() for name in task.files}
+    except OSError as error:
+        raise LaunchError(f"cannot read {error.filename}, an input of {task.id}: {error.strerror}.") from None
+    outputs = {step: upstream[task_id] for step, task_id in task.inputs.items()}
+    described = {
+        "lane": task.lane and [task.lane, _code_digest(task.lane, digests), lane_versions(task.lane)],
+        "settings": fill_outputs(map_text(task.settings, lambda text: contents.get(text, text)), outputs),
+        "command": task.command and [fill_outputs(task.command, outputs), directory],
+        "env": fill_outputs(task.options.env, outputs),
+        "inputs": [list(contents.values()), list(outputs.values())],
+        "rewrites": plan.rewrites,
+        "mesh": [task.options.resources.parallel, plan.target.device_count],
+        "shard": unstructure(task.shard),
+        "merges": [upstream[task_id] for task_id in task.merges],
+    }
+    return f"{task.lane or 'command'}-{digest_of(described)[:24]}"
+
+
+def _code_digest(lane: str, digests: Digests) -> str:
+    """The source of the whole package that the lane is in, since a lane can call any of it."""
+    package = sys.modules[installed(LANES)[lane].module.partition(".")[0]]
+    roots = getattr(package, "__path__", None) or [package.__file__]
+    return digest_of([digests.of(Path(root), ".py") for root in roots if Path(root).exists()])
+
+
+def lookup(home: Home, key: str, status: TaskStatus) -> TaskStatus | None:
+    folder = home.cache / key
+    return with_output(replace(status, state=State.CACHED, key=key), home, folder) if folder.is_dir() else None
+
+
+def with_output(status: TaskStatus, home: Home, folder: Path) -> TaskStatus:
+    metrics: dict[str, Any] = {}
+    warnings = []
+    if (folder / WARNINGS_FILE).is_file():
+        warnings = (folder / WARNINGS_FILE).read_text(errors="replace").splitlines()
+    if (folder / METRICS_FILE).is_file():
+        try:
+            # JSON has no NaN or infinity, so those stay text.
+            metrics = {**json.loads((folder / METRICS_FILE).read_bytes(), parse_constant=str, parse_float=_finite)}
+        except (ValueError, TypeError):
+            warnings.append(f"{folder / METRICS_FILE} is not a JSON object, so no metrics are shown.")
+    output = str(folder.relative_to(home.path))
+    return replace(status, output=output, metrics=metrics, warnings=tuple(dict.fromkeys(warnings)))
+
+
+def _finite(text: str) -> float | str:
+    return float(text) if math.isfinite(float(text)) else text

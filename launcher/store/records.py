@@ -1,0 +1,65 @@
+"""What is stored about a run. A field added later needs a default, so that older records still open."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from ..rules.engine import Plan
+from ..spec.schema import Task
+
+FORMAT = 1
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    CACHED = "cached"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    SKIPPED = "skipped"
+
+    @property
+    def is_done(self) -> bool:
+        return self in (State.SUCCEEDED, State.CACHED)
+
+    @property
+    def is_active(self) -> bool:
+        return self in (State.PENDING, State.RUNNING)
+
+
+class Cause(StrEnum):
+    FAILED = "failed"
+    OOM = "oom"
+    TIMEOUT = "timeout"
+    PREEMPTED = "preempted"
+    LOST = "lost"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    format: int = FORMAT
+    name: str
+    spec: str
+    # Where commands run.
+    directory: str
+    backend: str
+    created: float
+    tasks: tuple[Task, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskStatus:
+    state: State = State.PENDING
+    cause: Cause | None = None
+    detail: str | None = None
+    attempts: int = 0
+    plan: Plan | None = None
+    started: float | None = None
+    finished: float | None = None
+    # The name of the task's cache entry.
+    key: str | None = None
+    # Relative to the state folder, which can therefore be moved.
+    output: str | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()

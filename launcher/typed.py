@@ -1,0 +1,170 @@
+"""Between plain data and frozen dataclasses, for specs, lane settings and records.
+
+Scalars may arrive as the text that was typed, and the field's type decides what that text means. A class with a
+`parse` method is written as text.
+"""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import MISSING, Field, fields, is_dataclass
+from decimal import Decimal, InvalidOperation
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeAliasType, Union, get_args, get_origin, get_type_hints
+
+from .errors import BadValue, Key, suggest
+
+# `${output:STEP}` stays in a value as written until the worker knows the folder.
+OUTPUT_PREFIX = "${output:"
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def structure[T](kind: type[T], value: object, key: Key = ()) -> T:
+    return _convert(kind, value, key)
+
+
+def unstructure(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Path) or hasattr(value, "parse"):
+        return str(value)
+    if is_dataclass(value):
+        return {field.name: unstructure(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {name: unstructure(item) for name, item in value.items()}
+    return [unstructure(item) for item in value]
+
+
+def type_name(kind: Any) -> str:
+    kind = _unalias(kind)
+    if get_origin(kind) in (Union, UnionType):
+        return " or ".join(type_name(option) for option in get_args(kind) if option is not NoneType)
+    if get_origin(kind) is Literal:
+        return " or ".join(map(str, get_args(kind)))
+    return {str: "text", Path: "path", float: "number", int: "integer"}.get(kind) or kind.__name__
+
+
+@cache
+def typed_fields(kind: Any) -> dict[str, tuple[Field, Any]]:
+    hints = get_type_hints(kind)
+    return {field.name: (field, hints[field.name]) for field in fields(kind)}
+
+
+def _unalias(kind: Any) -> Any:
+    return _unalias(kind.__value__) if isinstance(kind, TypeAliasType) else kind
+
+
+def _convert(kind: Any, value: Any, key: Key) -> Any:
+    kind = _unalias(kind)
+    if kind is Any:
+        return value
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        return _union(arguments, value, key)
+    if origin in (tuple, list):
+        if not isinstance(value, list | tuple):
+            raise BadValue(key, f"expected a list, as in [a, b], and got {_describe(value)}.")
+        return origin(_convert(arguments[0], item, (*key, str(index))) for index, item in enumerate(value))
+    if origin in (dict, Mapping):
+        return {name: _convert(arguments[1], item, (*key, name)) for name, item in _mapping(value, key).items()}
+    if is_dataclass(kind) and not hasattr(kind, "parse"):
+        return _dataclass(kind, _mapping(value, key), key)
+    if value is None or isinstance(value, Mapping | list | tuple):
+        raise BadValue(key, f"expected one value and got {_describe(value)}. Put it in quotes if it is meant as text.")
+    try:
+        return _scalar(kind, str(value).lower() if isinstance(value, bool) else str(value))
+    except ValueError as error:
+        raise BadValue(key, str(error)) from None
+
+
+def _union(options: tuple[Any, ...], value: Any, key: Key) -> Any:
+    """The first option that takes the value. So `Path | str` is a path if there is one of that name."""
+    if value is None and NoneType in options:
+        return None
+    *earlier, last = (option for option in options if option is not NoneType)
+    for option in earlier:
+        with suppress(BadValue):
+            return _convert(option, value, key)
+    return _convert(last, value, key)
+
+
+def _mapping(value: Any, key: Key) -> Mapping[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise BadValue(key, f"expected `key: value` pairs and got {_describe(value)}.")
+    return value or {}
+
+
+def _dataclass(kind: Any, given: Mapping[str, Any], key: Key) -> Any:
+    known = typed_fields(kind)
+    values = {}
+    for name, item in given.items():
+        if name not in known:
+            raise BadValue((*key, name), f"unknown key. {suggest(name, known)}")
+        field, field_type = known[name]
+        values[name] = _convert(field_type, item, (*key, name))
+        _check_bounds(values[name], field.metadata, (*key, name))
+    for name, (field, _) in known.items():
+        if name not in values and field.default is MISSING and field.default_factory is MISSING:
+            raise BadValue(
+                (*key, name), f"this key is required. Add it: {field.metadata.get('help', 'it has no default')}."
+            )
+    return kind(**values)
+
+
+def _check_bounds(value: Any, metadata: Mapping[str, Any], key: Key) -> None:
+    minimum, maximum = metadata.get("minimum"), metadata.get("maximum")
+    if value is not None and minimum is not None and value < minimum:
+        raise BadValue(key, f"{value} is too small. Use {minimum} or more.")
+    if value is not None and maximum is not None and value > maximum:
+        raise BadValue(key, f"{value} is too large. Use {maximum} or less.")
+
+
+def _scalar(kind: Any, text: str) -> Any:
+    if kind is str:
+        if "\0" in text:
+            raise ValueError("text cannot hold a NUL character. Remove it.")
+        return text
+    if kind is bool:
+        if text.strip().lower() not in _BOOLEANS:
+            raise ValueError(f"expected true or false and got {text!r}.")
+        return _BOOLEANS[text.strip().lower()]
+    if kind in (int, float):
+        return _number(kind, text)
+    if kind is Path:
+        return _path(text)
+    if hasattr(kind, "parse"):
+        return kind.parse(text)
+    choices = {str(choice): choice for choice in get_args(kind)} or {str(member.value): member for member in kind}
+    for name, choice in choices.items():
+        if name.casefold() == text.strip().casefold():
+            return choice
+    raise ValueError(f"{text!r} is not a choice. {suggest(text, choices)}")
+
+
+def _number(kind: type, text: str) -> int | float:
+    with suppress(InvalidOperation, ValueError):
+        number = Decimal(text)
+        if math.isfinite(number) and (kind is float or number == number.to_integral_value()):
+            return kind(number)
+    raise ValueError(f"expected {'a whole number' if kind is int else 'a number'} and got {text!r}.")
+
+
+def _path(text: str) -> Path:
+    if text.startswith(OUTPUT_PREFIX):
+        return Path(text)
+    with suppress(OSError, RuntimeError):
+        if text and (path := Path(text).expanduser()).exists():
+            return path.absolute()
+    raise ValueError(f"there is no file or folder {text!r}. A relative path starts from {Path.cwd()}.")
+
+
+def _describe(value: object) -> str:
+    if value is None:
+        return "nothing"
+    return "`key: value` pairs" if isinstance(value, Mapping) else "a list" if isinstance(value, list) else repr(value)

@@ -1,0 +1,79 @@
+"""Waiting for signals and children, and ending a whole process tree. Linux only."""
+
+import ctypes
+import os
+import select
+import signal
+import time
+from contextlib import suppress
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_LIBC = ctypes.CDLL(None)
+# A process stuck in the kernel cannot be killed, and must not hold its supervisor for ever.
+_KILL_SECONDS = 30
+
+
+def signal_when_orphaned(number: signal.Signals) -> None:
+    _LIBC.prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+
+
+class Parent:
+    """Makes this process the reaper of all its descendants, so that none escapes by daemonizing."""
+
+    def __init__(self) -> None:
+        _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self.stop_signal: int | None = None
+        # By pid, the exit status of each child that has ended: negative for a signal.
+        self.exited: dict[int, int] = {}
+        self._wakeups, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._note_stop)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def _note_stop(self, number: int, frame: object) -> None:
+        self.stop_signal = number
+
+    def wait(self, seconds: float | None) -> None:
+        """Returns at any signal or child's exit, or after `seconds`."""
+        if select.select([self._wakeups], [], [], seconds)[0]:
+            os.read(self._wakeups, 4096)
+        self._reap()
+
+    def _reap(self) -> bool:
+        """Whether any child is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            self.exited[pid] = os.waitstatus_to_exitcode(status)
+
+    def end_descendants(self, grace: float, spare: frozenset[int] = frozenset()) -> None:
+        """Sends SIGTERM, and SIGKILL after `grace` seconds, to all but the children in `spare` and their trees."""
+        deadline = time.monotonic() + grace
+        if not self._signal_descendants(signal.SIGTERM, spare):
+            return
+        while time.monotonic() < deadline + _KILL_SECONDS:
+            self.wait(0.05)
+            if not self._signal_descendants(signal.SIGKILL if time.monotonic() >= deadline else 0, spare):
+                return
+
+    def _signal_descendants(self, number: int, spare: frozenset[int]) -> bool:
+        if not self._reap():
+            return False
+        import psutil  # Most children leave nothing behind, and never pay for this import.
+
+        children = [child for child in psutil.Process().children() if child.pid not in spare]
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                for process in (child, *child.children(recursive=True)):
+                    with suppress(psutil.Error):
+                        process.send_signal(number)
+        return bool(children)

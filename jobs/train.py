@@ -22,7 +22,7 @@ class Settings:
     learning_rate: float = setting("Adam's peak rate for the weights, in quantization steps", 0.03, minimum=0)
     scale_learning_rate: float = setting("Adam's peak rate for the scales, as a share of each", 0.002, minimum=0)
     checkpoint_seconds: float = setting("time between checkpoints; a task told to stop also saves one", 300, minimum=0)
-    seed: int = setting("for the order of the data", 0, minimum=0)
+    seed: int = setting("for the order of the data and the master weights' start", 0, minimum=0)
 
 
 def prepare(settings: Settings) -> Settings:
@@ -40,7 +40,7 @@ def run(settings: Settings, context: Context) -> Metrics:
 
     model = load_model(settings.model)
     dataset = Dataset(settings.data, vocabulary_digest(model))
-    trainer = Trainer(model, device_sharding(context.parallel))
+    trainer = Trainer(model, device_sharding(context.parallel), settings.seed)
     schedule = Schedule(settings.steps, settings.learning_rate, settings.scale_learning_rate)
     checkpoint = context.output / "checkpoint.safetensors"
     losses: list[float] = []

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 from lalamo.modules import Decoder
@@ -22,6 +23,8 @@ from .rounding import Grid, Rounded
 from .teacher import Targets
 
 _ADAM: Any = optax.scale_by_adam(b1=0.9, b2=0.99, eps=1e-12)
+# Short of the whole interval, so that a gradient's noise alone moves no code at first.
+_SPREAD = 0.98
 
 
 class Master(NamedTuple):
@@ -77,19 +80,23 @@ class _RotatedMatrix(FullPrecisionMatrix):
         return hadamard(result) * self.signs.output.astype(vector.dtype)
 
 
-def _straight_through(values: Array, rounded: Array) -> Array:
-    return jax.lax.stop_gradient(rounded) + (values - jax.lax.stop_gradient(values))
+def initial_master(rounded: Rounded, seed: int) -> Master:
+    """Puts each master weight at a random place in the interval that rounds to its code.
+
+    From the middle of their intervals, all the weights that share a gradient's sign would cross to the next code in
+    one step, and overshoot by far. Spread out, a few cross at a time, and the next gradient answers.
+    """
+    offsets = np.random.default_rng(seed).random(rounded.codes.shape, np.float32) - np.float32(0.5)
+    masters: Any = rounded.codes + offsets * np.float32(_SPREAD), np.zeros_like(rounded.scales)
+    return Master(*masters)
 
 
 @jax.jit
 def round_master(master: Master, frozen: Frozen) -> Rounded:
-    """Exactly what gets saved, with the gradient of the unrounded values."""
-    scales = frozen.scales * jnp.exp(master.log_gains)
-    return Rounded(
-        _straight_through(master.codes, jnp.clip(jnp.round(master.codes), 0, frozen.grid.top)),
-        _straight_through(scales, frozen.grid.storable(scales)),
-        frozen.zero_points,
-    )
+    """Straight-through: the codes are rounded, and have the gradient of the master weights."""
+    fixed = jax.lax.stop_gradient(master.codes)
+    codes = jnp.clip(jnp.round(fixed), 0, frozen.grid.top) + (master.codes - fixed)
+    return Rounded(codes, frozen.scales * jnp.exp(master.log_gains), frozen.zero_points)
 
 
 def student(decoder: Decoder, masters: Mapping[LayerPath, Master], frozen: Mapping[LayerPath, Frozen]) -> Decoder:

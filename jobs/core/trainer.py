@@ -11,7 +11,7 @@ from lalamo.utils.sharding import LogicalAxis, ShardingConfig
 from launcher.lane import LaneError
 
 from .dataset_store import Dataset
-from .distill import Batch, Frozen, Master, initial_state, round_master, train_step
+from .distill import Batch, Frozen, Master, initial_master, initial_state, round_master, train_step
 from .mesh import batch_rows, put_batch, put_replicated
 from .model import LayerPath, linear_layers, place, with_layers
 from .packing import Quantized, from_lalamo, to_lalamo
@@ -29,7 +29,7 @@ def batch_samples(step: int, batch_size: int, samples: int, seed: int) -> np.nda
 
 
 class Trainer:
-    def __init__(self, model: LanguageModel, sharding: ShardingConfig) -> None:
+    def __init__(self, model: LanguageModel, sharding: ShardingConfig, seed: int) -> None:
         self._model = model
         self._sharding = sharding
         layers = linear_layers(model.decoder)
@@ -39,19 +39,20 @@ class Trainer:
         self._decoder = place(model.decoder, sharding, without=found)
         self._frozen: dict[LayerPath, Frozen] = {}
         masters = {}
-        for path, quantized in found.items():
-            masters[path], self._frozen[path] = self._place(quantized, is_sharded=layers[path].is_sharded)
+        for index, (path, quantized) in enumerate(found.items()):
+            master = initial_master(quantized.rounded, seed * len(found) + index)
+            masters[path], self._frozen[path] = self._place(master, quantized, is_sharded=layers[path].is_sharded)
         self.state = initial_state(masters)
 
-    def _place(self, quantized: Quantized, *, is_sharded: bool) -> tuple[Master, Frozen]:
+    def _place(self, master: Master, quantized: Quantized, *, is_sharded: bool) -> tuple[Master, Frozen]:
         def put(array: Any) -> jax.Array:
             axes = (LogicalAxis.MATRIX if is_sharded else None, *[None] * (array.ndim - 1))
-            return jax.device_put(array.astype(np.float32), self._sharding.resolve_sharding(axes))
+            return jax.device_put(np.asarray(array, np.float32), self._sharding.resolve_sharding(axes))
 
-        codes, scales, zero_points = quantized.rounded
+        _, scales, zero_points = quantized.rounded
         signs = jax.tree.map(lambda array: put_replicated(self._sharding, array), quantized.signs)
         frozen = Frozen(put(scales), put(zero_points), signs, quantized.grid, is_sharded)
-        return Master(put(codes), put(np.zeros_like(scales))), frozen
+        return Master(*map(put, master)), frozen
 
     def step(self, dataset: Dataset, samples: np.ndarray, rates: tuple[float, float]) -> float:
         sequences = dataset.sequences(samples)

@@ -1,5 +1,6 @@
 """Starting a run's tasks, and waiting for them."""
 
+import errno
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -74,15 +75,25 @@ def follow(run: Run, stops: list[int], *, detach: bool, as_json: bool) -> int:
         else:
             click.echo(run.id)
         return 0
+    try:
+        _watch(view, stops)
+    except OSError as error:
+        # A terminal that has closed can fail a write before its hang-up is seen.
+        if stops or error.errno == errno.EIO:
+            view.backend.cancel(run)
+        raise
+    report(view, as_json=as_json)
+    return 0 if view.state == State.SUCCEEDED else 128 + stops[0] if stops else 1
+
+
+def _watch(view: RunView, stops: list[int]) -> None:
     cancelling = False
     with open_display(view) as display:
         for _ in pauses():
             if stops and not cancelling:
-                view.backend.cancel(run)
+                view.backend.cancel(view.run)
                 cancelling = True
                 say("Cancelling. Press Ctrl-C again to stop waiting for that.")
             display(view.refresh())
             if not view.active or len(stops) > 1:
                 break
-    report(view, as_json=as_json)
-    return 0 if view.state == State.SUCCEEDED else 128 + stops[0] if stops else 1

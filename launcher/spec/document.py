@@ -184,12 +184,13 @@ class Document:
         key = tuple(re.findall(r"[^.\[\]]+", str(error.full_key or "")))
         message = str(error).splitlines()[0]
         if isinstance(error, MissingMandatoryValue | InterpolationToMissingValueError):
-            missing = "".join(re.findall(r"Missing mandatory value: (\S+)", message)) or ".".join(key)
-            return BadValue(key, f"the value is still ???. Pass {missing}=VALUE.")
-        if isinstance(error, InterpolationKeyError) and (name := re.search(r"'([^']*)'", message)):
+            unset = (name for name, value in _flatten(self._written(())).items() if value == "???")
+            name = next(unset, ".".join(key))
+            return BadValue(tuple(name.split(".")), f"the value is still ???. Pass {name}=VALUE.")
+        if isinstance(error, InterpolationKeyError) and (quoted := re.search(r"'([^']*)'", message)):
             variables = [f"vars.{variable}" for variable in self._names("vars")]
-            hint = _SHELL_HINT if name[1].isupper() else suggest(name[1], variables)
-            return BadValue(key, f"${{{name[1]}}} names nothing in the spec. {hint}")
+            hint = _SHELL_HINT if quoted[1].isupper() else suggest(quoted[1], variables)
+            return BadValue(key, f"${{{quoted[1]}}} names nothing in the spec. {hint}")
         if isinstance(error, GrammarParseError | UnsupportedInterpolationType):
             return BadValue(
                 key,

@@ -1,8 +1,8 @@
 """The content cache: what makes two tasks the same, and what a finished output holds."""
 
+import importlib
 import json
 import math
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -46,8 +46,8 @@ def cache_key(task: Task, plan: Plan, upstream: Mapping[str, str], directory: st
 
 def _code_digest(lane: str, digests: Digests) -> str:
     """The source of the whole package that the lane is in, since a lane can call any of it."""
-    package = sys.modules[installed(LANES)[lane].module.partition(".")[0]]
-    roots = getattr(package, "__path__", None) or [package.__file__]
+    package = importlib.import_module(installed(LANES)[lane].module.partition(".")[0])
+    roots = getattr(package, "__path__", None) or [str(package.__file__)]
     return digest_of([digests.of(Path(root), ".py") for root in roots if Path(root).exists()])
 
 

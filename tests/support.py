@@ -1,0 +1,101 @@
+"""Runs the real `launch` in a folder of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+CONFIGS = ROOT / "configs"
+LAUNCH = [sys.executable, "-P", "-m", "launcher"]
+
+T4 = "Tesla T4, 15360 MiB, 7.5"
+H100 = "NVIDIA H100 80GB HBM3, 81559 MiB, 9.0"
+
+_NOT_INHERITED = ("JAX_", "XLA_", "LAUNCH_", "UZU_", "CUDA_", "PYTHONPATH")
+
+
+def wait_until(condition, seconds=120):
+    """The limit is only there to turn a hang into a failure."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def by_id(document):
+    return {task["id"]: task for task in document["tasks"]}
+
+
+def states(document):
+    return {task["id"]: task["state"] for task in document["tasks"]}
+
+
+class Workspace:
+    def __init__(self, path):
+        self.path = path
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+        search_path = os.pathsep.join([str(path / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+        self.env |= {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(path), "PATH": search_path}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        from launcher.backends.local import LocalBackend
+        from launcher.store.home import Home
+        from launcher.store.runs import Run, run_ids
+
+        home = Home(self.path / ".launch")
+        for run_id in run_ids(home):
+            if LocalBackend().is_active(Run(home, run_id)):
+                self.launch("cancel", run_id)
+
+    def write(self, name, text):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def read(self, name):
+        """Waits for a child to write a whole line there."""
+        path = self.path / name
+        return wait_until(lambda: path.exists() and (text := path.read_text()).endswith("\n") and text).strip()
+
+    def fake_nvidia_smi(self, script):
+        self.write("bin/nvidia-smi", f"#!/bin/sh\n{script}\n").chmod(0o755)
+        self.env.pop("CUDA_VISIBLE_DEVICES", None)
+
+    def fake_gpus(self, *cards):
+        self.fake_nvidia_smi("\n".join(f"echo '{index}, GPU-{index}abc, {card}'" for index, card in enumerate(cards)))
+
+    def launch(self, *arguments, status=0):
+        command = [*LAUNCH, *map(str, arguments)]
+        result = subprocess.run(command, cwd=self.path, env=self.env, capture_output=True, errors="replace", timeout=900)
+        assert result.returncode == status, result.stdout + result.stderr
+        # A child's own traceback is quoted behind a bar.
+        assert "\nTraceback" not in f"\n{result.stderr}"
+        return result
+
+    def json(self, *arguments, status=0):
+        return json.loads(self.launch(*arguments, "--json", status=status).stdout)
+
+    def start(self, *arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        return subprocess.Popen([*LAUNCH, *map(str, arguments)], cwd=self.path, env=self.env, **options)
+
+    def finished(self, *run):
+        return wait_until(lambda: (document := self.json("status", *run))["state"] != "running" and document)

@@ -1,0 +1,143 @@
+"""configs/qad.yaml, in real child processes over real lalamo."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from random_model import made_up_text
+from support import CONFIGS, Workspace, by_id, states
+
+SPEC = CONFIGS / "qad.yaml"
+EVALUATIONS = ("eval_rtn", "eval_yaqa", "eval_qad")
+
+# The same weights give the same KL on any mesh, up to the order of float32 sums.
+SAME_MODEL_TOLERANCE = 1e-4
+# YAQA and QAD feed those last digits into rounding decisions, and so end at different models that are as good.
+PIPELINE_TOLERANCE = 0.05
+
+CHAT = """
+import sys
+import lalamo, jax
+from lalamo.modules import Keychain
+from lalamo.utils.sharding import ShardingConfig
+
+sharding = ShardingConfig.replicated()
+with jax.set_mesh(sharding.mesh):
+    model = lalamo.LanguageModel.load(sys.argv[1], sharding)
+    assert model.decoder.transformer.layers[0].mlp.up_projection.weights.spec.quantization_spec.bits == 4
+    greedy = lalamo.models.GenerationConfig(temperature=0.0)
+    question = [lalamo.UserMessage("What is the capital of France?")]
+    print(model.reply(question, greedy, 16, keychain=Keychain.init(0, sharding_config=sharding)).response)
+"""
+
+
+def stock_reply(workspace, document):
+    model = by_id(document)["train"]["output"] + "/model"
+    return subprocess.check_output([sys.executable, "-c", CHAT, model], env=workspace.env | {"JAX_PLATFORMS": "cpu"}, text=True)
+
+
+def divergences(document):
+    return [by_id(document)[step]["metrics"]["kl"] for step in EVALUATIONS]
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Workspace(tmp_path_factory.mktemp("pipeline")) as workspace:
+        workspace.write("train.txt", made_up_text(1, 20000))
+        workspace.write("test.txt", made_up_text(2, 4000))
+        yield workspace
+
+
+@pytest.fixture(scope="module")
+def job(tiny_folder):
+    data = [f"vars.model={tiny_folder}", "vars.data=train.txt", "vars.eval_data=test.txt"]
+    sizes = ["vars.samples=64", "vars.tokens=128", "vars.steps=150", "steps.calibrate.shards=2", "resources.cpus=1"]
+    return [SPEC, *data, *sizes, *(f"steps.{step}.with.tokens=128" for step in EVALUATIONS)]
+
+
+@pytest.fixture(scope="module")
+def one_device(shared, job):
+    return shared.json("run", *job, "--gpu", "t4")
+
+
+def test_kl_falls_from_nearest_to_yaqa_to_qad(shared, one_device):
+    nearest, yaqa, qad = divergences(one_device)
+    assert nearest > yaqa > qad > 0
+    assert by_id(one_device)["eval_qad"]["metrics"]["activations"] == "float32"
+    assert stock_reply(shared, one_device).strip()
+
+
+def test_the_same_command_again_is_all_cache_hits_and_imports_no_jax(shared, job, one_device):
+    shared.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    result = shared.launch("run", *job, "--gpu", "t4")
+    del shared.env["PYTHONPROFILEIMPORTTIME"]
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+    assert "omegaconf" in imported and not imported & {"jax", "jaxlib", "lalamo", "torch", "numpy"}
+    again = shared.json("status")
+    assert set(states(again).values()) == {"cached"} and divergences(again) == divergences(one_device)
+    assert f"{by_id(again)['train']['output']}/model\n" in result.stdout
+    assert all(f"{kl:.4g}" in result.stdout for kl in divergences(again))
+    assert "on CPU under a Tesla T4's settings" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("change", "reruns"),
+    [
+        ("vars.steps=9", {"train", "eval_qad"}),
+        ("steps.quantize.with.damping=0.5", {"quantize", "eval_yaqa", "train", "eval_qad"}),
+        ("vars.eval_data=builtin:heldout", set(EVALUATIONS)),
+    ],
+)
+def test_a_setting_reruns_only_what_depends_on_it(shared, job, one_device, change, reruns):
+    assert {task["step"] for task in shared.json("plan", *job, change, "--gpu", "t4")["tasks"] if not task["cached"]} == reruns
+
+
+def test_tensor_parallel_gives_the_one_device_kl(shared, job, one_device):
+    document = shared.json("run", *job, "--gpu", "t4:2", "--parallel", "tensor")
+    assert by_id(document)["train"]["state"] == "succeeded" and "2 CPU devices" in by_id(document)["train"]["target"]
+    assert divergences(document)[0] == pytest.approx(divergences(one_device)[0], rel=SAME_MODEL_TOLERANCE)
+    assert divergences(document) == pytest.approx(divergences(one_device), rel=PIPELINE_TOLERANCE)
+
+
+def training_spec(shared, one_device):
+    tasks = by_id(one_device)
+    # Three sequences do not split evenly over two devices.
+    settings = {"model": tasks["quantize"]["output"], "data": tasks["dataset"]["output"], "steps": 3, "batch_size": 3}
+    spec = {"resources": {"cpu_fallback": True, "cpus": 1}, "steps": {"train": {"lane": "qad.train", "with": settings}}}
+    return shared.write("train.yaml", json.dumps(spec))
+
+
+def test_every_mesh_trains_alike(shared, one_device):
+    spec, meshes = training_spec(shared, one_device), "sweep.resources.parallel=[replicated,data,tensor,fsdp]"
+    (alone,) = shared.json("run", spec, "--gpu", "t4")["tasks"]
+    losses = [task["metrics"]["train_kl"] for task in shared.json("run", spec, meshes, "--gpu", "t4:2")["tasks"]]
+    assert losses == pytest.approx([alone["metrics"]["train_kl"]] * 4, rel=1e-3)
+
+
+def test_without_the_mesh_rule_jax_fails(shared, one_device):
+    arguments = ["rules.disable=[mesh]", "--gpu", "t4:2", "--parallel", "tensor"]
+    shown = shared.launch("run", training_spec(shared, one_device), *arguments, status=1).stderr
+    assert "Length of device assignment 1 is not equal to the size of the mesh 2" in shown
+
+
+def test_prompts_in_bfloat16_under_an_h100s_settings(workspace, tiny_folder):
+    sizes = ["vars.samples=4", "vars.train_samples=4", "vars.steps=2", "resources.cpus=1", "steps.eval_rtn=null", "steps.eval_yaqa=null"]
+    metrics = by_id(workspace.json("run", SPEC, f"vars.model={tiny_folder}", *sizes, "--gpu", "h100"))["eval_qad"]["metrics"]
+    assert metrics["activations"] == "bfloat16" and 0 < metrics["kl"] < 1
+
+
+@pytest.mark.smollm
+def test_smollm2_from_the_hub_becomes_an_int4_model_that_chats(workspace):
+    sizes = ["vars.samples=8", "vars.train_samples=8", "vars.tokens=64", "vars.steps=2", "steps.eval_qad.with.samples=4"]
+    without = ["steps.rtn=null", "steps.eval_rtn=null", "steps.eval_yaqa=null"]
+    document = workspace.json("run", SPEC, *sizes, *without, "--gpu", "t4")
+    metrics = by_id(document)["eval_qad"]["metrics"]
+    assert metrics["kl"] < 0.3 and metrics["size_mib"] < 120
+    assert "Paris" in stock_reply(workspace, document)
+
+    # With no hub to ask, the downloaded commit is used, and that is said.
+    workspace.env["HF_HUB_OFFLINE"] = "1"
+    result = workspace.launch("plan", SPEC, *sizes, *without, "--gpu", "t4", "--json")
+    assert all(task["cached"] for task in json.loads(result.stdout)["tasks"])
+    assert "downloaded commit" in result.stderr

@@ -2,8 +2,8 @@
 name: qad
 extends: yaqa.yaml
 vars:
-  train_samples: 96   # sequences from the teacher
-  steps: 24
+  train_samples: 64   # sequences from the teacher
+  steps: 16
 steps:
   dataset:
     lane: qad.dataset
@@ -12,7 +12,8 @@ steps:
       data: ${vars.data}
       samples: ${vars.train_samples}
       tokens: ${vars.tokens}
-      batch_size: 48
+      batch_size: 64
+    resources: {cpus: 1}
   train:
     lane: qad.train
     with: {model: "${output:quantize}", data: "${output:dataset}", steps: "${vars.steps}"}

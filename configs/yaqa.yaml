@@ -4,7 +4,7 @@ vars:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   data: builtin:prompts
   eval_data: builtin:heldout
-  samples: 32   # calibration sequences
+  samples: 24   # calibration sequences
   tokens: 128   # in a sequence
 resources: {gpu: any, cpu_fallback: true}
 steps:
@@ -18,14 +18,18 @@ steps:
   rtn:
     lane: quantize
     with: {model: "${output:import}", method: rtn}
+    resources: &light {cpus: 1}   # on CPU, these steps run side by side
   quantize:
     lane: quantize
     with: {model: "${output:import}", method: yaqa, sketch: "${output:calibrate}"}
+    resources: *light
   eval_rtn:
     lane: eval
     with:
       <<: &scoring {original: "${output:import}", data: "${vars.eval_data}", held_out_from: "${vars.data}"}
       model: ${output:rtn}
+    resources: *light
   eval_yaqa:
     lane: eval
     with: {<<: *scoring, model: "${output:quantize}"}
+    resources: *light

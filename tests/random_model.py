@@ -12,11 +12,11 @@ TEMPLATE = "{% for m in messages %}<|start|>{{ m['content'] }}<|end|>{% endfor %
 TINY = {"vocabulary": 384, "hidden": 64, "mlp": 128, "layers": 2, "heads": 4, "groups": 2}
 SMOLLM2_135M = {"vocabulary": 49152, "hidden": 576, "mlp": 1536, "layers": 30, "heads": 9, "groups": 3}
 
-_WORDS = "the a river town old green walks finds under near stone light bird sings and then slowly over ten red".split()
+_WORDS = "the a river town old green walks finds under near stone light bird sings and then slowly over ten red"
 
 
 def made_up_text(seed, words):
-    return " ".join(random.Random(seed).choices(_WORDS, k=words))
+    return " ".join(random.Random(seed).choices(_WORDS.split(), k=words))
 
 
 def write_random_model(folder, *, vocabulary, hidden, mlp, layers, heads, groups, tied=True):

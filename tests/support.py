@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -18,6 +19,10 @@ T4 = "Tesla T4, 15360 MiB, 7.5"
 H100 = "NVIDIA H100 80GB HBM3, 81559 MiB, 9.0"
 
 _NOT_INHERITED = ("JAX_", "XLA_", "LAUNCH_", "UZU_", "CUDA_", "PYTHONPATH")
+
+
+def doc_examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
 
 
 def wait_until(condition, seconds=120):
@@ -84,7 +89,9 @@ class Workspace:
 
     def launch(self, *arguments, status=0):
         command = [*LAUNCH, *map(str, arguments)]
-        result = subprocess.run(command, cwd=self.path, env=self.env, capture_output=True, errors="replace", timeout=900)
+        result = subprocess.run(
+            command, cwd=self.path, env=self.env, capture_output=True, errors="replace", timeout=900
+        )
         assert result.returncode == status, result.stdout + result.stderr
         # A child's own traceback is quoted behind a bar.
         assert "\nTraceback" not in f"\n{result.stderr}"

@@ -22,8 +22,12 @@ CHAIN = """
 @pytest.fixture
 def reran(workspace):
     def run(*arguments):
-        planned = [task["id"] for task in workspace.json("plan", "spec.yaml", *arguments)["tasks"] if not task["cached"]]
-        ran = [name for name, state in states(workspace.json("run", "spec.yaml", *arguments)).items() if state != "cached"]
+        planned = [
+            task["id"] for task in workspace.json("plan", "spec.yaml", *arguments)["tasks"] if not task["cached"]
+        ]
+        ran = [
+            name for name, state in states(workspace.json("run", "spec.yaml", *arguments)).items() if state != "cached"
+        ]
         assert planned == ran
         return " ".join(ran)
 
@@ -81,7 +85,9 @@ def test_after_an_uncached_step_its_contents_decide(workspace):
 
 
 def test_a_failed_task_is_never_a_hit(workspace):
-    workspace.write("spec.yaml", """steps: {a: {command: [bash, -c, 'touch "$LAUNCH_OUTPUT/half"; false'], cache: true}}""")
+    workspace.write(
+        "spec.yaml", """steps: {a: {command: [bash, -c, 'touch "$LAUNCH_OUTPUT/half"; false'], cache: true}}"""
+    )
     assert [states(workspace.json("run", "spec.yaml", status=1))["a"] for _ in range(2)] == ["failed", "failed"]
 
 

@@ -53,7 +53,11 @@ def test_an_old_nvidia_smi_gets_the_capability_from_the_catalog(workspace):
 
 @pytest.mark.parametrize(
     ("script", "message"),
-    [("echo 'Driver/library version mismatch'; exit 18", "mismatch"), ("exec sleep 60", "did not answer"), ("echo what", "what")],
+    [
+        ("echo 'Driver/library version mismatch'; exit 18", "mismatch"),
+        ("exec sleep 60", "did not answer"),
+        ("echo what", "what"),
+    ],
 )
 def test_a_broken_probe_is_not_taken_for_no_gpu(workspace, script, message):
     workspace.fake_nvidia_smi(script)

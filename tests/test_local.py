@@ -66,7 +66,10 @@ def test_a_task_larger_than_the_machine_runs_alone_and_says_so(sweep, request_te
 
 def test_a_gpu_has_one_owner_even_across_runs(sweep):
     sweep.fake_gpus(T4)
-    runs = [sweep.json("run", "spec.yaml", "--gpu", "t4", f"sweep.vars.n={points}", "--detach")["run"] for points in ([0, 1], [2, 3])]
+    runs = [
+        sweep.json("run", "spec.yaml", "--gpu", "t4", f"sweep.vars.n={points}", "--detach")["run"]
+        for points in ([0, 1], [2, 3])
+    ]
     assert widest(sweep, *runs) == 1
 
 
@@ -147,7 +150,9 @@ def test_closing_the_terminal_cancels_an_attached_run(tree):
 
 
 def test_a_finished_child_leaves_nothing_running(tree):
-    tree.write("tree.sh", TREE.replace("    sleep 600\n", "    until [ -s stubborn -a -s daemon ]; do sleep 0.02; done\n"))
+    tree.write(
+        "tree.sh", TREE.replace("    sleep 600\n", "    until [ -s stubborn -a -s daemon ]; do sleep 0.02; done\n")
+    )
     tree.launch("run", "spec.yaml")
     assert not any(map(is_alive, pids(tree)))
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from random_model import made_up_text
-from support import CONFIGS, Workspace, by_id, states
+from support import CONFIGS, Workspace, by_id, doc_examples, states
 
 SPEC = CONFIGS / "qad.yaml"
 EVALUATIONS = ("eval_rtn", "eval_yaqa", "eval_qad")
@@ -16,25 +16,15 @@ SAME_MODEL_TOLERANCE = 1e-4
 # YAQA and QAD feed those last digits into rounding decisions, and so end at different models that are as good.
 PIPELINE_TOLERANCE = 0.05
 
-CHAT = """
-import sys
-import lalamo, jax
-from lalamo.modules import Keychain
-from lalamo.utils.sharding import ShardingConfig
-
-sharding = ShardingConfig.replicated()
-with jax.set_mesh(sharding.mesh):
-    model = lalamo.LanguageModel.load(sys.argv[1], sharding)
-    assert model.decoder.transformer.layers[0].mlp.up_projection.weights.spec.quantization_spec.bits == 4
-    greedy = lalamo.models.GenerationConfig(temperature=0.0)
-    question = [lalamo.UserMessage("What is the capital of France?")]
-    print(model.reply(question, greedy, 16, keychain=Keychain.init(0, sharding_config=sharding)).response)
-"""
+CHAT = doc_examples("lanes.md", "python")[0]
+INT4 = "assert model.decoder.transformer.layers[0].mlp.up_projection.weights.spec.quantization_spec.bits == 4"
 
 
 def stock_reply(workspace, document):
     model = by_id(document)["train"]["output"] + "/model"
-    return subprocess.check_output([sys.executable, "-c", CHAT, model], env=workspace.env | {"JAX_PLATFORMS": "cpu"}, text=True)
+    return subprocess.check_output(
+        [sys.executable, "-c", CHAT + INT4, model], env=workspace.env | {"JAX_PLATFORMS": "cpu"}, text=True
+    )
 
 
 def divergences(document):
@@ -90,7 +80,9 @@ def test_the_same_command_again_is_all_cache_hits_and_imports_no_jax(shared, job
     ],
 )
 def test_a_setting_reruns_only_what_depends_on_it(shared, job, one_device, change, reruns):
-    assert {task["step"] for task in shared.json("plan", *job, change, "--gpu", "t4")["tasks"] if not task["cached"]} == reruns
+    assert {
+        task["step"] for task in shared.json("plan", *job, change, "--gpu", "t4")["tasks"] if not task["cached"]
+    } == reruns
 
 
 def test_tensor_parallel_gives_the_one_device_kl(shared, job, one_device):
@@ -122,14 +114,29 @@ def test_without_the_mesh_rule_jax_fails(shared, one_device):
 
 
 def test_prompts_in_bfloat16_under_an_h100s_settings(workspace, tiny_folder):
-    sizes = ["vars.samples=4", "vars.train_samples=4", "vars.steps=2", "resources.cpus=1", "steps.eval_rtn=null", "steps.eval_yaqa=null"]
-    metrics = by_id(workspace.json("run", SPEC, f"vars.model={tiny_folder}", *sizes, "--gpu", "h100"))["eval_qad"]["metrics"]
+    sizes = [
+        "vars.samples=4",
+        "vars.train_samples=4",
+        "vars.steps=2",
+        "resources.cpus=1",
+        "steps.eval_rtn=null",
+        "steps.eval_yaqa=null",
+    ]
+    metrics = by_id(workspace.json("run", SPEC, f"vars.model={tiny_folder}", *sizes, "--gpu", "h100"))["eval_qad"][
+        "metrics"
+    ]
     assert metrics["activations"] == "bfloat16" and 0 < metrics["kl"] < 1
 
 
 @pytest.mark.smollm
 def test_smollm2_from_the_hub_becomes_an_int4_model_that_chats(workspace):
-    sizes = ["vars.samples=8", "vars.train_samples=8", "vars.tokens=64", "vars.steps=2", "steps.eval_qad.with.samples=4"]
+    sizes = [
+        "vars.samples=8",
+        "vars.train_samples=8",
+        "vars.tokens=64",
+        "vars.steps=2",
+        "steps.eval_qad.with.samples=4",
+    ]
     without = ["steps.rtn=null", "steps.eval_rtn=null", "steps.eval_yaqa=null"]
     document = workspace.json("run", SPEC, *sizes, *without, "--gpu", "t4")
     metrics = by_id(document)["eval_qad"]["metrics"]

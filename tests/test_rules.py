@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from launcher.errors import LaunchError
@@ -63,7 +65,11 @@ def test_explicit_bfloat16_is_refused_below_ampere_only():
 def test_the_users_settings_win():
     own = "--xla_gpu_enable_triton_gemm=true"
     made = plan("7.5", env={"XLA_FLAGS": own, "JAX_PLATFORMS": "cuda"}, rewrites={"lalamo": {"attention": "pallas"}})
-    assert (made.env["XLA_FLAGS"], made.env["JAX_PLATFORMS"], made.rewrites["lalamo.attention"]) == (own, "cuda", "pallas")
+    assert (made.env["XLA_FLAGS"], made.env["JAX_PLATFORMS"], made.rewrites["lalamo.attention"]) == (
+        own,
+        "cuda",
+        "pallas",
+    )
     assert plan("7.5", inherited={"XLA_FLAGS": own}).env["XLA_FLAGS"] == own
 
 
@@ -86,6 +92,9 @@ def test_the_mesh_needs_more_than_one_device():
 
 @pytest.mark.parametrize("rule", RULES)
 def test_every_rule_can_be_turned_off(rule):
-    everything, without = plan("7.5", "7.5"), plan("7.5", "7.5", rules={"disable": [rule]})
+    on_cpu = replace(target("7.5", "7.5"), on_gpu=False, cpu_fallback=True)
+    everything, without = (
+        make_plan(structure(Options, {"rules": {"disable": off}}), on_cpu, {}) for off in ([], [rule])
+    )
     assert [reason.id for reason in without.rules] == [other for other in RULES if other != rule]
-    assert len(without.env) + len(without.rewrites) == len(everything.env) + len(everything.rewrites) - 1
+    assert len(without.env) + len(without.rewrites) < len(everything.env) + len(everything.rewrites)

@@ -144,7 +144,9 @@ def test_the_worker_plans_for_the_card_that_it_got(workspace):
 
 def test_following_logs_ends_with_the_run(workspace):
     script = "echo one; until [ -e go ]; do sleep 0.02; done; echo two"
-    workspace.write("spec.yaml", f"steps: {{a: {{command: [bash, -c, '{script}']}}, b: {{command: [echo, three], needs: [a]}}}}")
+    workspace.write(
+        "spec.yaml", f"steps: {{a: {{command: [bash, -c, '{script}']}}, b: {{command: [echo, three], needs: [a]}}}}"
+    )
     run = workspace.launch("run", "spec.yaml", "--detach").stdout.strip()
     with workspace.start("logs", run, "-f") as follower:
         assert [follower.stdout.readline() for _ in range(2)] == ["==> a <==\n", "one\n"]
@@ -218,7 +220,9 @@ def test_a_users_package_adds_a_lane(user_lane):
 def test_a_terminal_gets_bars_with_the_time_left(user_lane):
     screen, terminal = pty.openpty()
     user_lane.env |= {"TERM": "xterm", "COLUMNS": "120"}
-    with user_lane.start("run", "spec.yaml", "steps.a.with.wait_for=go", stderr=terminal, stdout=subprocess.DEVNULL) as process:
+    with user_lane.start(
+        "run", "spec.yaml", "steps.a.with.wait_for=go", stderr=terminal, stdout=subprocess.DEVNULL
+    ) as process:
         os.close(terminal)
         shown = b""
         while b"counting [red] 3/4, " not in shown or b" left" not in shown:

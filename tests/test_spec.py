@@ -123,7 +123,9 @@ def test_a_step_runs_once_for_each_combination_that_it_depends_on(tmp_path_facto
     for index, names in enumerate(map(sorted, depends)):
         points = [task.point for task in graph.values() if task.step == f"s{index}"]
         combinations = itertools.product(*(axes[name] for name in names))
-        assert points == [{f"vars.{name}": value for name, value in zip(names, each, strict=True)} for each in combinations]
+        assert points == [
+            {f"vars.{name}": value for name, value in zip(names, each, strict=True)} for each in combinations
+        ]
     for task in graph.values():
         assert all(graph[need].point.items() <= task.point.items() for need in task.needs)
 
@@ -136,7 +138,9 @@ layers = st.dictionaries(st.sampled_from("ABC"), scalars)
 def test_the_later_layer_wins(tmp_path_factory, base, spec, override, step):
     folder = tmp_path_factory.mktemp("layers")
     (folder / "base.yaml").write_text(json.dumps({"env": base}))
-    (folder / "spec.yaml").write_text(json.dumps({"extends": "base.yaml", "env": spec, "steps": {"a": {"command": ["x"], "env": step}}}))
+    (folder / "spec.yaml").write_text(
+        json.dumps({"extends": "base.yaml", "env": spec, "steps": {"a": {"command": ["x"], "env": step}}})
+    )
     task = load(folder / "spec.yaml", *(f"env.{name}={value}" for name, value in override.items()))["a"]
     assert task.options.env == {name: str(value) for name, value in (base | spec | override | step).items()}
 
@@ -147,7 +151,11 @@ SWEPT = "vars: {x: 0}\nsweep: {vars.x: [1, 2]}\nsteps: {a: {command: [echo, '${v
 def test_overrides_of_a_sweep(tasks):
     assert [task.command[1] for task in tasks(SWEPT, "vars.x=7").values()] == ["7"]
     swept = tasks(SWEPT, "sweep.vars.x=[1e-3, 3.10, true]").values()
-    assert [(task.command[1], task.point["vars.x"]) for task in swept] == [("1e-3", 0.001), ("3.10", "3.10"), ("true", True)]
+    assert [(task.command[1], task.point["vars.x"]) for task in swept] == [
+        ("1e-3", 0.001),
+        ("3.10", "3.10"),
+        ("true", True),
+    ]
 
 
 def test_a_swept_mapping_leaves_nothing_for_the_next_point(tasks):
@@ -156,7 +164,9 @@ def test_a_swept_mapping_leaves_nothing_for_the_next_point(tasks):
 
 
 def test_flags_beat_the_spec_except_where_a_step_turns_the_gpu_down(tasks):
-    spec = "steps: {a: {command: [x]}, b: {command: [x], resources: {gpu: l4}}, c: {command: [x], resources: {gpu: none}}}"
+    spec = (
+        "steps: {a: {command: [x]}, b: {command: [x], resources: {gpu: l4}}, c: {command: [x], resources: {gpu: none}}}"
+    )
     graph = tasks(spec, gpu=GpuRequest("t4", 2), parallel=Parallel.TENSOR)
     found = [(str(task.options.resources.gpu), task.options.resources.parallel) for task in graph.values()]
     assert found == [("t4:2", "tensor"), ("t4:2", "tensor"), ("none", "replicated")]
@@ -222,7 +232,11 @@ def lane(name, settings, more=""):
         (lane("quantize", "sketch: nowhere"), [], ["steps.a.with.sketch", "no file or folder"]),
         (lane("quantize", "bits: 4", "shards: 2"), [], ["steps.a.shards", "cannot be sharded"]),
         (lane("yaqa.calibrate", "data: nowhere.txt"), [], ["steps.a.with.data", "no file 'nowhere.txt'"]),
-        (lane("yaqa.calibrate", "samples: '${vars.n}'") + "\nvars: {n: 1}", ["vars.n=0"], ["override 'vars.n=0'", "1 or more"]),
+        (
+            lane("yaqa.calibrate", "samples: '${vars.n}'") + "\nvars: {n: 1}",
+            ["vars.n=0"],
+            ["override 'vars.n=0'", "1 or more"],
+        ),
     ],
 )
 def test_errors_name_the_place_and_the_fix(tasks, spec, overrides, parts):

@@ -21,7 +21,9 @@ from launcher.spec.yaml_text import read_text
 from launcher.typed import structure, unstructure
 
 
-@pytest.mark.parametrize("text", ["1:30:00", "30:00", "off", "no", "3.10", "0123", "1234e56", "1_000", "2026-12-25", "True"])
+@pytest.mark.parametrize(
+    "text", ["1:30:00", "30:00", "off", "no", "3.10", "0123", "1234e56", "1_000", "2026-12-25", "True"]
+)
 def test_yaml_traps_stay_as_typed(text):
     assert read_text(f"on: {text}", "spec")[0] == {"on": text}
 
@@ -32,7 +34,9 @@ def test_a_scalar_prints_as_it_was_typed(text):
 
 
 words = st.text("abc xyz:#-é'\"\n", min_size=1, max_size=8)
-documents = st.recursive(words | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(words, inner), max_leaves=12)
+documents = st.recursive(
+    words | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(words, inner), max_leaves=12
+)
 
 
 @given(documents, st.booleans())
@@ -91,7 +95,9 @@ def test_both_spellings_of_a_duration_agree(days, hours, minutes, seconds):
     assert slurm == Duration.parse(f"{days}d{hours}h{minutes}m{seconds}s") == Duration.parse(str(slurm))
 
 
-@pytest.mark.parametrize(("text", "mib"), [("32G", 32768), ("1.5 GiB", 1536), ("512mb", 512), ("100", 100), ("1T", 2**20)])
+@pytest.mark.parametrize(
+    ("text", "mib"), [("32G", 32768), ("1.5 GiB", 1536), ("512mb", 512), ("100", 100), ("1T", 2**20)]
+)
 def test_sizes(text, mib):
     assert Size.parse(text) == Size.parse(str(Size(mib))) == Size(mib)
 
@@ -108,7 +114,9 @@ def test_bad_card_requests(text):
         GpuRequest.parse(text)
 
 
-flag_sets = st.dictionaries(st.from_regex(r"xla_[a-c]", fullmatch=True), st.none() | st.text("ab ,=\"'\\\t-", max_size=6))
+flag_sets = st.dictionaries(
+    st.from_regex(r"xla_[a-c]", fullmatch=True), st.none() | st.text("ab ,=\"'\\\t-", max_size=6)
+)
 
 
 @given(flag_sets)
@@ -163,12 +171,16 @@ def test_options_survive_being_stored(given_options):
     assert structure(Options, json.loads(json.dumps(unstructure(options)))) == options
 
 
-@pytest.mark.parametrize(("kind", "text", "value"), [(int, "1e3", 1000), (int, "0123", 123), (float, "1e-3", 0.001), (str, 3, "3")])
+@pytest.mark.parametrize(
+    ("kind", "text", "value"), [(int, "1e3", 1000), (int, "0123", 123), (float, "1e-3", 0.001), (str, 3, "3")]
+)
 def test_the_type_decides_what_text_means(kind, text, value):
     assert structure(kind, text) == value
 
 
-@pytest.mark.parametrize(("kind", "text"), [(int, "1.5"), (int, "true"), (int, "1e999999"), (float, "nan"), (bool, "maybe")])
+@pytest.mark.parametrize(
+    ("kind", "text"), [(int, "1.5"), (int, "true"), (int, "1e999999"), (float, "nan"), (bool, "maybe")]
+)
 def test_text_of_the_wrong_type(kind, text):
     with pytest.raises(BadValue, match="expected"):
         structure(kind, text)

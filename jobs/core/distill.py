@@ -91,6 +91,16 @@ def initial_master(rounded: Rounded, seed: int) -> Master:
     return Master(*masters)
 
 
+def storable_scales(scales: np.ndarray, grid: Grid, seed: int) -> np.ndarray:
+    """Rounds float32 scales to their stored type at random, so that each is right on average.
+
+    Training moves most scales by less than half a step of bfloat16, and rounding to nearest would undo all of that.
+    """
+    dropped = jnp.finfo(jnp.float32).nmant - jnp.finfo(grid.scale_dtype).nmant
+    noise = np.random.default_rng([seed, 1]).integers(2**dropped, size=scales.shape, dtype=np.uint32)
+    return ((scales.view(np.uint32) + noise) >> dropped << dropped).view(np.float32)
+
+
 @jax.jit
 def round_master(master: Master, frozen: Frozen) -> Rounded:
     """Straight-through: the codes are rounded, and have the gradient of the master weights."""
@@ -139,10 +149,8 @@ def train_step(
         counted = predicting(batch.tokens, batch.lengths)
         return jnp.where(counted, divergences, 0).sum() / counted.sum()
 
-    # lalamo asks for strict promotion, under which its attention has no bfloat16 gradient and optax fails.
-    with jax.numpy_dtype_promotion("standard"):
-        value, gradients = jax.value_and_grad(loss)(state.masters)
-        directions, moments = _ADAM.update(gradients, state.moments)
+    value, gradients = jax.value_and_grad(loss)(state.masters)
+    directions, moments = _ADAM.update(gradients, state.moments)
 
     def descend(master: Master, direction: Master, grid: Grid) -> Master:
         # A master weight that drifted far off the grid would take as long to come back.

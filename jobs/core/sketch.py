@@ -96,7 +96,8 @@ def fisher_loss(
     return jnp.where(predicting(tokens, lengths), losses, 0).sum()
 
 
-@jax.jit
+# Without its argument the result would be on no mesh, and the step would compile twice.
+@partial(jax.jit, keep_unused=True)
 def empty_sums(decoder: Decoder) -> dict[LayerPath, Factors]:
     def zeros(size: int) -> Array:
         return jnp.zeros((size, size), jnp.float32, out_sharding=_factor_sharding(decoder))
@@ -124,9 +125,7 @@ def sketch_step(
         tapped = {path: _TappedMatrix(**vars(matrix), taps=taps[path]) for path, matrix in layers.items()}
         return fisher_loss(with_layers(decoder, tapped), tokens, lengths, samples, seed)
 
-    # lalamo asks for strict promotion, under which its attention has no bfloat16 gradient.
-    with jax.numpy_dtype_promotion("standard"):
-        taps = jax.grad(loss)({path: _Taps(*map(zeros, reversed(matrix.shape))) for path, matrix in layers.items()})
+    taps = jax.grad(loss)({path: _Taps(*map(zeros, reversed(matrix.shape))) for path, matrix in layers.items()})
     sharding = _factor_sharding(decoder)
     return {path: Factors(*map(jnp.add, sums[path], _outer_products(taps[path], sharding))) for path in layers}
 

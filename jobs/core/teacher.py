@@ -40,7 +40,7 @@ def target_step(decoder: Decoder, tokens: Int[Array, "batch tokens"], *, top_k: 
     return map_chunks(lambda hidden: _top(log_probabilities(decoder, hidden), top_k), hidden_states(decoder, tokens))
 
 
-@partial(jax.jit, static_argnames=("rows", "capacity"))
+@partial(jax.jit, static_argnames=("rows", "capacity"), keep_unused=True)
 def empty_cache(decoder: Decoder, *, rows: int, capacity: int) -> State:
     return decoder.init_static_state(rows, capacity, activation_dtype())
 

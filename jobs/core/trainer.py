@@ -11,7 +11,7 @@ from lalamo.utils.sharding import LogicalAxis, ShardingConfig
 from launcher.lane import LaneError
 
 from .dataset_store import Dataset
-from .distill import Batch, Frozen, Master, initial_master, initial_state, round_master, train_step
+from .distill import Batch, Frozen, Master, initial_master, initial_state, round_master, storable_scales, train_step
 from .mesh import batch_rows, put_batch, put_replicated
 from .model import LayerPath, linear_layers, place, with_layers
 from .packing import Quantized, from_lalamo, to_lalamo
@@ -39,8 +39,9 @@ class Trainer:
         self._decoder = place(model.decoder, sharding, without=found)
         self._frozen: dict[LayerPath, Frozen] = {}
         masters = {}
-        for index, (path, quantized) in enumerate(found.items()):
-            master = initial_master(quantized.rounded, seed * len(found) + index)
+        self._seeds = {path: seed * len(found) + index for index, path in enumerate(found)}
+        for path, quantized in found.items():
+            master = initial_master(quantized.rounded, self._seeds[path])
             masters[path], self._frozen[path] = self._place(master, quantized, is_sharded=layers[path].is_sharded)
         self.state = initial_state(masters)
 
@@ -66,5 +67,6 @@ class Trainer:
         layers = {}
         for path, frozen in self._frozen.items():
             rounded, signs = jax.device_get((round_master(self.state.masters[path], frozen), frozen.signs))
+            rounded = rounded._replace(scales=storable_scales(rounded.scales, frozen.grid, self._seeds[path]))
             layers[path] = to_lalamo(Quantized(rounded, signs, frozen.grid), is_sharded=frozen.is_sharded)
         return replace(self._model, decoder=with_layers(self._model.decoder, layers))

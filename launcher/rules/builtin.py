@@ -23,6 +23,13 @@ def platform(facts: Facts) -> Effect:
     return Effect(f"the task runs on {facts.target}", env={"JAX_PLATFORMS": "cpu", **devices})
 
 
+def huge_pages(facts: Facts) -> Effect | None:
+    if not facts.target.cpu_fallback or "GLIBC_TUNABLES" in facts.env:
+        return None
+    why = "on CPU, XLA maps gigabytes of scratch memory anew at every step, and huge pages halve the kernel's time"
+    return Effect(why, env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
+
+
 def attention(facts: Facts) -> Effect | None:
     if ATTENTION in facts.rewrites:
         return None
@@ -69,6 +76,7 @@ def mesh(facts: Facts) -> Effect | None:
 
 RULES: dict[str, Rule] = {
     "platform": platform,
+    "huge-pages": huge_pages,
     "attention": attention,
     "activations": activations,
     "triton-gemm": triton_gemm,

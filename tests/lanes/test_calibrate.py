@@ -27,10 +27,15 @@ def test_the_sketch_is_made_of_each_sequences_own_gradient(decoder, width):
 
     @jax.jit
     def gradient(layers, row, sample):
-        return jax.grad(lambda layers: fisher_loss(with_layers(decoder, layers), row, jnp.array([row.size]), sample, 7))(layers)
+        return jax.grad(
+            lambda layers: fisher_loss(with_layers(decoder, layers), row, jnp.array([row.size]), sample, 7)
+        )(layers)
 
     # Each sequence alone and without its padding.
-    gradients = [gradient(linear_layers(decoder), tokens[row : row + 1, : lengths[row]], samples[row : row + 1]) for row in (0, 1)]
+    gradients = [
+        gradient(linear_layers(decoder), tokens[row : row + 1, : lengths[row]], samples[row : row + 1])
+        for row in (0, 1)
+    ]
     assert len(sums) == 8
     for path, factors in sums.items():
         each = [np.asarray(layers[path].weights) for layers in gradients]
@@ -41,7 +46,9 @@ def test_the_sketch_is_made_of_each_sequences_own_gradient(decoder, width):
 def test_labels_are_drawn_from_the_models_softmax(decoder):
     log_probs = log_probabilities(decoder, 3 * hidden_states(decoder, jnp.array([[5]])))
     grid = jnp.zeros((80, 100), jnp.int32)
-    labels = sample_labels(jnp.broadcast_to(log_probs, (80, 100, 384)), grid + jnp.arange(80)[:, None], grid + jnp.arange(100), 0)
+    labels = sample_labels(
+        jnp.broadcast_to(log_probs, (80, 100, 384)), grid + jnp.arange(80)[:, None], grid + jnp.arange(100), 0
+    )
     np.testing.assert_allclose(np.bincount(np.ravel(labels), minlength=384) / 8000, np.exp(log_probs[0, 0]), atol=0.02)
 
 
@@ -78,4 +85,6 @@ def test_one_repeated_token_still_quantizes(run_lane, imported, texts, tmp_path)
     warnings = []
     quantized, _ = run_lane("quantize", {"warn": warnings.append}, model=imported, sketch=sketch, damping=0.0)
     assert "needed damping" in warnings[0]
-    assert np.isfinite(run_lane("eval", model=quantized, original=imported, data=texts / "test.txt", samples=4, tokens=32)[1]["kl"])
+    assert np.isfinite(
+        run_lane("eval", model=quantized, original=imported, data=texts / "test.txt", samples=4, tokens=32)[1]["kl"]
+    )

@@ -39,18 +39,32 @@ def test_a_tokenizer_that_adds_bos_gets_it_in_every_window(model, texts):
 
 def test_chats_use_the_template_with_its_markers_as_single_tokens(model, tmp_path):
     turns = [{"role": "user", "content": "the river"}, {"role": "assistant", "content": "a bird"}]
-    path = write_records(tmp_path / "a.jsonl", {"messages": turns}, {"prompt": "the river", "completion": "a bird"}, {"prompt": "the river"})
-    rows, prompt = tokenize(path, model.token_codec, 9, 16), model.token_codec.encode_request([UserMessage("the river")])
+    path = write_records(
+        tmp_path / "a.jsonl",
+        {"messages": turns},
+        {"prompt": "the river", "completion": "a bird"},
+        {"prompt": "the river"},
+    )
+    rows, prompt = (
+        tokenize(path, model.token_codec, 9, 16),
+        model.token_codec.encode_request([UserMessage("the river")]),
+    )
     assert (prompt[0], prompt[-2:]) == (0, [1, 0])
     assert rows.tokens[0].tolist() == rows.tokens[1].tolist()
     assert rows.tokens[0, : rows.lengths[0]].tolist() == [*prompt, *model.token_codec.encode_text("a bird"), 1]
     assert (rows.starts.tolist(), rows.unanswered.tolist()) == ([len(prompt)] * 3, [False, False, True])
 
 
-@given(st.lists(st.text(min_size=1), min_size=1, max_size=4), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n", "\n\n"]))
+@given(
+    st.lists(st.text(min_size=1), min_size=1, max_size=4),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["\n", "\r\n", "\n\n"]),
+)
 def test_records_read_the_same_however_the_file_was_saved(tmp_path_factory, prompts, encoding, ending):
     path = tmp_path_factory.mktemp("records") / "a.JSONL"
-    path.write_bytes(ending.join(json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in prompts).encode(encoding))
+    path.write_bytes(
+        ending.join(json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in prompts).encode(encoding)
+    )
     assert list(read_records(path)) == [Chat((Turn("user", prompt),), None) for prompt in prompts]
 
 
@@ -90,17 +104,23 @@ def test_the_targets_are_the_teachers(run_lane, imported, decoder, prompts, text
     for row, length in enumerate(rows.lengths - 1):
         best = -np.sort(-log_probs[row, :length])
         np.testing.assert_allclose(targets.top_log_probs[row, :length], best[:, :8], atol=1e-4)
-        np.testing.assert_allclose(np.take_along_axis(log_probs[row], targets.top_ids[row], -1)[:length], best[:, :8], atol=1e-4)
+        np.testing.assert_allclose(
+            np.take_along_axis(log_probs[row], targets.top_ids[row], -1)[:length], best[:, :8], atol=1e-4
+        )
         np.testing.assert_allclose(targets.tail_mass[row, :length], np.exp(best[:, 8:]).sum(-1), atol=1e-4)
 
 
 def test_rollouts_are_sampled_from_the_teacher_and_stop_at_its_end_token(run_lane, imported, prompts):
-    greedy = Dataset(run_lane("qad.dataset", model=imported, data=prompts, samples=4, tokens=24, top_k=8, temperature=0.0)[0])
+    greedy = Dataset(
+        run_lane("qad.dataset", model=imported, data=prompts, samples=4, tokens=24, top_k=8, temperature=0.0)[0]
+    )
     rows, targets = greedy.sequences(range(4)), greedy.targets(range(4))
     for row, (start, length) in enumerate(zip(rows.starts, rows.lengths, strict=True)):
         assert length > start
         assert rows.tokens[row, start:length].tolist() == targets.top_ids[row, start - 1 : length - 1, 0].tolist()
-    sampled = Dataset(run_lane("qad.dataset", model=imported, data=prompts, samples=32, tokens=64, top_k=384, temperature=50.0)[0])
+    sampled = Dataset(
+        run_lane("qad.dataset", model=imported, data=prompts, samples=32, tokens=64, top_k=384, temperature=50.0)[0]
+    )
     rows = sampled.sequences(range(32))
     assert rows.tokens[0].tolist() != rows.tokens[3].tolist()
     assert (rows.lengths < 64).any()

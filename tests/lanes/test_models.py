@@ -51,21 +51,25 @@ def test_a_folder_saved_by_transformers_5(run_lane, tiny_folder, imported, tmp_p
 
 
 def test_a_base_model_needs_no_chat_template(run_lane, tiny_folder, tmp_path):
-    folder = edited_copy(tiny_folder, tmp_path / "base", "tokenizer_config.json", lambda config: config | {"chat_template": None})
-    assert "<|end|>" not in load_model(run_lane("model.import", model=folder)[0]).config.token_codec_config.prompt_template
+    folder = edited_copy(
+        tiny_folder, tmp_path / "base", "tokenizer_config.json", lambda config: config | {"chat_template": None}
+    )
+    assert (
+        "<|end|>" not in load_model(run_lane("model.import", model=folder)[0]).config.token_codec_config.prompt_template
+    )
 
 
-def test_a_model_in_lalamos_registry_uses_that_entry(tiny_folder, monkeypatch):
+def test_a_model_in_lalamos_registry_uses_that_entry(tiny_folder, tmp_path, monkeypatch):
     # A registered model is too large to fetch, so its entry is applied to the tiny folder.
     repo = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
     entry = ModelRegistry.build().repo_to_model[repo]
-    shutil.copy(tiny_folder / "config.json", generation := tiny_folder / "generation_config.json")
-    monkeypatch.setattr(ModelRegistry, "build", lambda: SimpleNamespace(repo_to_model={repo: replace(entry, user_role_name="asker")}))
-    try:
-        with on_host() as host:
-            assert huggingface.convert(tiny_folder, repo, host).config.token_codec_config.user_role_name == "asker"
-    finally:
-        generation.unlink()
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    shutil.copy(folder / "config.json", folder / "generation_config.json")
+    monkeypatch.setattr(
+        ModelRegistry, "build", lambda: SimpleNamespace(repo_to_model={repo: replace(entry, user_role_name="asker")})
+    )
+    with on_host() as host:
+        assert huggingface.convert(folder, repo, host).config.token_codec_config.user_role_name == "asker"
 
 
 @pytest.mark.parametrize(
@@ -74,7 +78,10 @@ def test_a_model_in_lalamos_registry_uses_that_entry(tiny_folder, monkeypatch):
 )
 def test_a_config_that_lalamo_cannot_read(run_lane, tiny_folder, tmp_path, change, message):
     with pytest.raises(LaneError, match=message):
-        run_lane("model.import", model=edited_copy(tiny_folder, tmp_path / "odd", "config.json", lambda config: config | change))
+        run_lane(
+            "model.import",
+            model=edited_copy(tiny_folder, tmp_path / "odd", "config.json", lambda config: config | change),
+        )
 
 
 def stock_log_probs(folder, tokens):

@@ -53,11 +53,15 @@ def test_the_sweep_matches_lalamos(shape):
     ours = np.asarray(round_with_feedback(weights, *feedback(factors), grid=EXACT).values()).reshape(shape)
     with on_host() as host:
         preconditioner = Preconditioner.init(*map(jnp.asarray, factors))
-        theirs = np.asarray(yaqa_round_blockwise(jnp.asarray(weights), preconditioner, IntSpec(4, 32), sharding_config=host))
+        theirs = np.asarray(
+            yaqa_round_blockwise(jnp.asarray(weights), preconditioner, IntSpec(4, 32), sharding_config=host)
+        )
     # One code that falls the other way by rounding error changes all that follow it, so compare those that go first.
     np.testing.assert_allclose(ours[-3:], theirs[-3:], atol=1e-4)
     assert objective(weights, ours, factors) == pytest.approx(objective(weights, theirs, factors), rel=0.02)
-    assert objective(weights, ours, factors) < objective(weights, round_to_nearest(weights, grid=EXACT).values(), factors)
+    assert objective(weights, ours, factors) < objective(
+        weights, round_to_nearest(weights, grid=EXACT).values(), factors
+    )
 
 
 def test_the_result_is_yaqas_fixed_point():
@@ -65,7 +69,9 @@ def test_the_result_is_yaqas_fixed_point():
     inputs, outputs = map(np.asarray, feedback(factors))
     rounded = round_with_feedback(weights, inputs, outputs, grid=EXACT)
     error = weights - np.asarray(rounded.values()).reshape(weights.shape)
-    again = round_groups(jnp.reshape(weights + outputs.T @ error @ inputs + outputs.T @ error + error @ inputs, (300, 3, 32)), EXACT)
+    again = round_groups(
+        jnp.reshape(weights + outputs.T @ error @ inputs + outputs.T @ error + error @ inputs, (300, 3, 32)), EXACT
+    )
     assert np.mean(np.asarray(again.codes) == np.asarray(rounded.codes)) > 0.9999
 
 
@@ -74,14 +80,18 @@ def test_the_factorization_matches_lalamos(block_size):
     matrix = factor(96)
     ours, succeeded = feedback_matrix(7 * matrix, 0.0, block_size=block_size)
     assert succeeded
-    np.testing.assert_allclose(np.asarray(ours) + np.eye(96), block_ldl(jnp.asarray(matrix), block_size).tril, atol=2e-3)
+    np.testing.assert_allclose(
+        np.asarray(ours) + np.eye(96), block_ldl(jnp.asarray(matrix), block_size).tril, atol=2e-3
+    )
 
 
 @pytest.mark.parametrize("make", [np.eye, lambda size: np.zeros((size, size))])
 def test_factors_that_say_nothing_give_round_to_nearest(make):
     weights = normal(64, 96)
     factors = Factors(make(96).astype(np.float32), make(64).astype(np.float32))
-    np.testing.assert_array_equal(quantize(weights, factors).quantized.rounded.codes, quantize(weights).quantized.rounded.codes)
+    np.testing.assert_array_equal(
+        quantize(weights, factors).quantized.rounded.codes, quantize(weights).quantized.rounded.codes
+    )
 
 
 def test_an_input_that_was_always_zero_keeps_its_weights():
@@ -122,7 +132,9 @@ def test_lalamo_gets_the_codes_exactly(grid):
 def test_round_to_nearest_with_the_rotation_is_lalamos():
     weights = normal(64, 96)
     with on_host() as host:
-        theirs = HybridSpec(IntSpec(4, 32), None).compress(jnp.asarray(weights), key=jax.random.key(0), sharding_config=host)
+        theirs = HybridSpec(IntSpec(4, 32), None).compress(
+            jnp.asarray(weights), key=jax.random.key(0), sharding_config=host
+        )
     np.testing.assert_allclose(decompressed(quantize(weights, hadamard=True)), dense_weights(theirs), atol=1e-5)
 
 

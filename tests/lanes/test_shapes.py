@@ -1,5 +1,8 @@
 """Each lane's step is lowered and compiled from a model's config alone, on every mesh."""
 
+import re
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -36,7 +39,9 @@ def test_model_steps(model, parallel):
         decoder = abstract_decoder(model.config.decoder_config, sharding)
         tokens, column, row = shape(4, 200), shape(4, 1), shape(4)
         sums = outputs(empty_sums, decoder)
-        assert jax.tree.structure(outputs(sketch_step, decoder, sums, tokens, row, row, shape())) == jax.tree.structure(sums)
+        assert jax.tree.structure(outputs(sketch_step, decoder, sums, tokens, row, row, shape())) == jax.tree.structure(
+            sums
+        )
         cache = outputs(empty_cache, decoder, rows=4, capacity=200)
         assert outputs(decode_step, decoder, cache, column, column, top_k=8)[1].top_ids.shape == (4, 1, 8)
         hidden = outputs(hidden_step, decoder, tokens)
@@ -47,9 +52,14 @@ def test_model_steps(model, parallel):
             rows, columns = layer.shape
             scales = matrix(rows, columns // 32)
             masters[path] = Master(matrix(rows, columns // 32, 32), scales)
-            frozen[path] = Frozen(scales, scales, Signs(shape(rows, first=None), shape(columns, first=None)), Grid(), True)
+            frozen[path] = Frozen(
+                scales, scales, Signs(shape(rows, first=None), shape(columns, first=None)), Grid(), True
+            )
         batch = Batch(tokens, row, outputs(target_step, decoder, tokens, top_k=8))
-        assert outputs(train_step, decoder, frozen, outputs(initial_state, masters), batch, matrix(), matrix())[1].shape == ()
+        assert (
+            outputs(train_step, decoder, frozen, outputs(initial_state, masters), batch, matrix(), matrix())[1].shape
+            == ()
+        )
 
 
 def test_rounding_steps():
@@ -59,3 +69,13 @@ def test_rounding_steps():
     inputs, _ = outputs(feedback_matrix, shape(14336, 14336), shape(), block_size=32)
     rounded = outputs(round_with_feedback, shape(4096, 14336), inputs, shape(4096, 4096), grid=Grid())
     assert rounded.codes.shape == (4096, 448, 32)
+
+
+def test_a_lane_compiles_its_step_once(run_lane, imported, quantized, dataset, caplog):
+    jax.clear_caches()
+    # Outside a mesh, as a child with one device is.
+    with jax.set_mesh(None), mock.patch("jax.devices", return_value=jax.devices()[:1]), jax.log_compiles():
+        run_lane("yaqa.calibrate", model=imported, samples=12, tokens=96)
+        run_lane("qad.train", model=quantized, data=dataset, steps=3)
+    compiled = re.findall(r"Finished XLA compilation of jit\((\w+_step)\)", caplog.text)
+    assert compiled == ["decode_step", "sketch_step", "train_step"]

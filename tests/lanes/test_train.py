@@ -10,10 +10,12 @@ from safetensors.numpy import load_file, save_file
 
 from launcher.lane import LaneError
 from launcher_jobs.core.dataset_store import Dataset, shard_paths
+from launcher_jobs.core.distill import storable_scales
 from launcher_jobs.core.loss import top_k_kl
 from launcher_jobs.core.mesh import device_sharding
 from launcher_jobs.core.model import linear_layers, load_model
 from launcher_jobs.core.packing import from_lalamo
+from launcher_jobs.core.rounding import Grid
 from launcher_jobs.core.teacher import Targets
 from launcher_jobs.core.trainer import Trainer, batch_samples
 
@@ -23,7 +25,9 @@ def weights(output):
 
 
 def test_the_top_k_loss_is_a_lower_bound_that_reaches_the_full_kl():
-    teacher, student = (np.asarray(jax.nn.log_softmax(2 * jax.random.normal(jax.random.key(seed), (2, 5, 50)))) for seed in (0, 1))
+    teacher, student = (
+        np.asarray(jax.nn.log_softmax(2 * jax.random.normal(jax.random.key(seed), (2, 5, 50)))) for seed in (0, 1)
+    )
 
     def bound(k, student=student):
         ids = np.argsort(-teacher)[..., :k].astype(np.int32)
@@ -44,18 +48,35 @@ def test_every_sample_is_seen_once_an_epoch():
 def test_training_starts_from_the_quantized_model_and_has_its_kl(run_lane, imported, texts, quantized):
     settings = {"data": texts / "test.txt", "samples": 4, "tokens": 32}
     dataset, _ = run_lane("qad.dataset", model=imported, top_k=384, **settings)
-    trained, metrics = run_lane("qad.train", model=quantized, data=dataset, steps=1, learning_rate=0.0, scale_learning_rate=0.0)
+    trained, metrics = run_lane(
+        "qad.train", model=quantized, data=dataset, steps=1, learning_rate=0.0, scale_learning_rate=0.0
+    )
     assert weights(trained) == weights(quantized)
-    assert metrics["train_kl"] == pytest.approx(run_lane("eval", model=quantized, original=imported, **settings)[1]["kl"], rel=1e-3)
+    assert metrics["train_kl"] == pytest.approx(
+        run_lane("eval", model=quantized, original=imported, **settings)[1]["kl"], rel=1e-3
+    )
 
 
 @pytest.mark.parametrize(("part", "rates"), [("codes", (0.01, 0.0)), ("scales", (0.0, 0.002))])
 def test_weights_and_scales_each_learn(run_lane, imported, texts, dataset, part, rates):
     start, _ = run_lane("quantize", model=imported)
-    trained, _ = run_lane("qad.train", model=start, data=dataset, steps=100, batch_size=16, learning_rate=rates[0], scale_learning_rate=rates[1])
-    before, after = (from_lalamo(next(iter(linear_layers(load_model(each).decoder).values()))).rounded for each in (start, trained))
+    trained, _ = run_lane(
+        "qad.train",
+        model=start,
+        data=dataset,
+        steps=100,
+        batch_size=16,
+        learning_rate=rates[0],
+        scale_learning_rate=rates[1],
+    )
+    before, after = (
+        from_lalamo(next(iter(linear_layers(load_model(each).decoder).values()))).rounded for each in (start, trained)
+    )
     assert [name for name in before._fields if (getattr(before, name) != getattr(after, name)).any()] == [part]
-    scores = [run_lane("eval", model=each, original=imported, data=texts / "test.txt", tokens=32)[1]["kl"] for each in (start, trained)]
+    scores = [
+        run_lane("eval", model=each, original=imported, data=texts / "test.txt", tokens=32)[1]["kl"]
+        for each in (start, trained)
+    ]
     assert scores[1] < 0.9 * scores[0]
 
 
@@ -105,3 +126,11 @@ def test_the_wrong_kind_of_input_is_named(run_lane, imported, quantized, dataset
         run_lane("qad.train", model=quantized, data=imported)
     with pytest.raises(LaneError, match=r"output of a yaqa\.calibrate step"):
         run_lane("quantize", model=imported, sketch=dataset)
+
+
+def test_a_change_of_scale_below_the_stored_precision_survives_on_average():
+    scales = np.full(100_000, 1.001, np.float32)
+    stored = storable_scales(scales, Grid(), seed=0)
+    assert set(stored.tolist()) == {1.0, 1 + 2**-7}
+    assert stored.mean(dtype=np.float64) == pytest.approx(1.001, abs=5e-5)
+    np.testing.assert_array_equal(storable_scales(scales, Grid(scale_dtype="float32"), seed=0), scales)

@@ -1,0 +1,55 @@
+"""Which code may import which, and that the manual's examples are real."""
+
+import ast
+import re
+
+import pytest
+from support import ROOT, doc_examples
+
+
+def imports(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        package = path.relative_to(ROOT).parent.parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                parents = package[: len(package) + 1 - node.level] if node.level else ()
+                yield ".".join([*parents, *filter(None, [node.module])])
+
+
+def test_the_launcher_imports_no_lane_and_no_numeric_library():
+    found = {name.partition(".")[0] for name in imports("launcher")}
+    assert "click" in found and not found & {"jobs", "launcher_jobs", "jax", "lalamo", "numpy", "torch"}
+
+
+def test_lanes_use_only_the_lane_api():
+    assert {name for name in imports("jobs") if name.partition(".")[0] == "launcher"} == {"launcher.lane"}
+
+
+def test_no_lane_mentions_a_card():
+    cards = re.compile(r"\b(t4|[ahb]\d00|nvidia|cuda|ampere|hopper)\b", re.I)
+    assert [path.name for path in (ROOT / "jobs").rglob("*.py") if cards.search(path.read_text())] == []
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_example_spec_plans(workspace, tiny_folder):
+    workspace.write("spec.yaml", doc_examples("spec.md", "yaml")[0])
+    tasks = workspace.json("plan", "spec.yaml", f"vars.model={tiny_folder}")["tasks"]
+    assert [task["step"] for task in tasks] == ["calibrate"] * 10 + ["mine"] * 2
+
+
+def test_the_example_lane_runs(workspace):
+    workspace.write("site/words.py", doc_examples("architecture.md", "python")[0])
+    workspace.write("site/words-1.dist-info/METADATA", "Name: words\nVersion: 1\n")
+    workspace.write("site/words-1.dist-info/entry_points.txt", "[launcher.lanes]\nwords = words:LANE\n")
+    workspace.write("spec.yaml", "steps: {count: {lane: words, with: {text: spec.yaml}}}")
+    workspace.env["PYTHONPATH"] = str(workspace.path / "site")
+    assert workspace.json("run", "spec.yaml")["tasks"][0]["metrics"] == {"words": 7}

@@ -20,7 +20,7 @@ class Settings:
     steps: int = setting("optimizer steps", 200, minimum=1)
     batch_size: int = setting("sequences in a step", 4, minimum=1)
     learning_rate: float = setting("Adam's peak rate for the weights, in quantization steps", 0.001, minimum=0)
-    scale_learning_rate: float = setting("Adam's peak rate for the scales, as a share of each", 0.0003, minimum=0)
+    scale_learning_rate: float = setting("Adam's peak rate for the scales, as a share of each", 0.0007, minimum=0)
     checkpoint_seconds: float = setting("time between checkpoints; a task told to stop also saves one", 300, minimum=0)
     seed: int = setting("for the order of the data and the master weights' start", 0, minimum=0)
 

@@ -1,1 +1,1 @@
-"""One job spec for any GPU. `launcher.lane` is the public Python API; the other modules are internal."""
+"""One job spec for any GPU. `launcher.api` and `launcher.lane` are the public Python API, and the rest is internal."""

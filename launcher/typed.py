@@ -103,7 +103,7 @@ def _mapping(value: Any, key: Key) -> Mapping[str, Any]:
 def _dataclass(kind: Any, given: Mapping[str, Any], key: Key) -> Any:
     known = typed_fields(kind)
     values = {}
-    for name, item in given.items():
+    for name, item in (_nested(given, key) if hasattr(kind, "takes_dotted_keys") else given).items():
         if name not in known:
             raise BadValue((*key, name), f"unknown key. {suggest(name, known)}")
         field, field_type = known[name]
@@ -115,6 +115,14 @@ def _dataclass(kind: Any, given: Mapping[str, Any], key: Key) -> Any:
                 (*key, name), f"this key is required. Add it: {field.metadata.get('help', 'it has no default')}."
             )
     return kind(**values)
+
+
+def _nested(given: Mapping[str, Any], key: Key) -> dict[str, dict[str, Any]]:
+    nested: dict[str, dict[str, Any]] = {}
+    for name, item in given.items():
+        outer, _, inner = name.partition(".")
+        nested.setdefault(outer, {}).update({inner: item} if inner else _mapping(item, (*key, name)))
+    return nested
 
 
 def _check_bounds(value: Any, metadata: Mapping[str, Any], key: Key) -> None:

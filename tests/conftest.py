@@ -1,8 +1,9 @@
 import os
 
 # Tests that compute in this process get two CPU devices, also on a machine with a GPU.
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2", LAUNCH_SITE=os.devnull)
 
+import environments
 import pytest
 from hypothesis import settings
 from random_model import TINY, write_random_model
@@ -29,3 +30,13 @@ def pytest_runtest_makereport(item, call):
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     return write_random_model(tmp_path_factory.mktemp("tiny") / "tiny model", **TINY)
+
+
+@pytest.fixture(scope="session")
+def torch_python():
+    return environments.torch()
+
+
+@pytest.fixture(scope="session")
+def old_jax_python():
+    return environments.old_jax()

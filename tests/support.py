@@ -18,7 +18,7 @@ LAUNCH = [sys.executable, "-P", "-m", "launcher"]
 T4 = "Tesla T4, 15360 MiB, 7.5"
 H100 = "NVIDIA H100 80GB HBM3, 81559 MiB, 9.0"
 
-_NOT_INHERITED = ("JAX_", "XLA_", "LAUNCH_", "UZU_", "CUDA_", "PYTHONPATH")
+_NOT_INHERITED = ("JAX_", "XLA_", "LAUNCH_", "UZU_", "CUDA_", "FLA_", "TRITON_", "PYTHONPATH", "LD_LIBRARY_PATH")
 
 
 def doc_examples(page, language):
@@ -55,6 +55,8 @@ class Workspace:
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         search_path = os.pathsep.join([str(path / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
         self.env |= {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(path), "PATH": search_path}
+        # Neither the real cards nor the user's own site file may reach a test.
+        self.env |= {"LAUNCH_NVML": "0", "XDG_CONFIG_HOME": str(path / "config")}
 
     def __enter__(self):
         return self
@@ -80,12 +82,22 @@ class Workspace:
         path = self.path / name
         return wait_until(lambda: path.exists() and (text := path.read_text()).endswith("\n") and text).strip()
 
-    def fake_nvidia_smi(self, script):
-        self.write("bin/nvidia-smi", f"#!/bin/sh\n{script}\n").chmod(0o755)
+    def fake_program(self, name, script):
+        self.write(f"bin/{name}", f"#!/bin/sh\n{script}\n").chmod(0o755)
         self.env.pop("CUDA_VISIBLE_DEVICES", None)
 
-    def fake_gpus(self, *cards):
-        self.fake_nvidia_smi("\n".join(f"echo '{index}, GPU-{index}abc, {card}'" for index, card in enumerate(cards)))
+    def fake_nvidia_smi(self, script):
+        self.fake_program("nvidia-smi", script)
+
+    def fake_gpus(self, *cards, driver="580.65.06"):
+        rows = (f"echo '{index}, GPU-{index}abc, {card}, {driver}, [N/A]'" for index, card in enumerate(cards))
+        self.fake_nvidia_smi("\n".join(rows))
+
+    def fake_packages(self, **versions):
+        """Metadata alone, ahead of whatever is really installed."""
+        for name, version in versions.items():
+            self.write(f"packages/{name}-{version}.dist-info/METADATA", f"Name: {name}\nVersion: {version}\n")
+        self.env["PYTHONPATH"] = str(self.path / "packages")
 
     def launch(self, *arguments, status=0):
         command = [*LAUNCH, *map(str, arguments)]

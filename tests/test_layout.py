@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 
 import pytest
 from support import ROOT, doc_examples
@@ -53,3 +54,10 @@ def test_the_example_lane_runs(workspace):
     workspace.write("spec.yaml", "steps: {count: {lane: words, with: {text: spec.yaml}}}")
     workspace.env["PYTHONPATH"] = str(workspace.path / "site")
     assert workspace.json("run", "spec.yaml")["tasks"][0]["metrics"] == {"words": 7}
+
+
+def test_the_generated_tables_are_current():
+    regenerated = runpy.run_path(ROOT / "scripts/generate_docs.py")["regenerated"]
+    pages = {path.name: text for path in (ROOT / "docs").glob("*.md") if "<!-- generated" in (text := path.read_text())}
+    assert sorted(pages) == ["cards.md", "rules.md"]
+    assert {name: regenerated(text) for name, text in pages.items()} == pages, "run scripts/generate_docs.py"

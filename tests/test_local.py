@@ -83,6 +83,11 @@ def test_a_parents_mask_is_respected(sweep):
 
 
 def in_terminal(workspace, *arguments):
+    def take_terminal():
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        # The tests themselves may be running under nohup.
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
     screen, terminal = pty.openpty()
     process = workspace.start(
         *arguments,
@@ -90,7 +95,7 @@ def in_terminal(workspace, *arguments):
         stdout=terminal,
         stderr=terminal,
         start_new_session=True,
-        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        preexec_fn=take_terminal,
     )
     os.close(terminal)
     return process, screen

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from launcher.errors import BadValue, LaunchError
 from launcher.hardware.catalog import card_names
-from launcher.hardware.target import GpuRequest
+from launcher.hardware.target import GpuRequest, UnknownCard, catalog_target
 from launcher.lane import Shard
 from launcher.rules import xla_flags
 from launcher.spec.schema import Options
 from launcher.spec.units import Duration, Size
-from launcher.spec.yaml_text import read_text
 from launcher.typed import structure, unstructure
+from launcher.yaml_text import read_text
 
 
 @pytest.mark.parametrize(
@@ -110,8 +110,8 @@ def test_card_requests_round_trip(card, count):
 
 @pytest.mark.parametrize("text", ["t4:0", "t4:", "t4:two", "t4:-1", "l40", "none:2", ""])
 def test_bad_card_requests(text):
-    with pytest.raises(ValueError, match=r"unknown card|not a number"):
-        GpuRequest.parse(text)
+    with pytest.raises((ValueError, UnknownCard), match=r"unknown card|not a number|names no card"):
+        catalog_target(GpuRequest.parse(text))
 
 
 flag_sets = st.dictionaries(

@@ -5,12 +5,13 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 
 import click
 
 from ..errors import LaunchError, suggest
 
-_VERBS = ("run", "plan", "status", "logs", "cancel", "resume", "devices", "lanes")
+_VERBS = ("run", "exec", "plan", "status", "logs", "cancel", "resume", "devices", "rules", "lanes", "doctor")
 _INTERRUPTED = 130
 
 
@@ -52,6 +53,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         else:
             message, status = str(error), getattr(error, "exit_status", 1)
             click.echo(f"error: {message}", err=True)
-        if "--json" in arguments:
+        if "--json" in takewhile("--".__ne__, arguments):
             click.echo(json.dumps({"error": message}))
     sys.exit(status)

@@ -2,12 +2,15 @@ import os
 
 import click
 
-from ..hardware.catalog import cards, find_cards
-from ..hardware.nvidia import MASK_VARIABLE, probe
+from ..hardware.catalog import cards
+from ..hardware.probes import probe
+from ..hardware.probes.masks import MASKS
+from ..hardware.target import card_id
+from ..typed import unstructure
 from .options import json_option
 from .text import print_json, table
 
-_COLUMNS = ("card", "name", "vendor", "arch", "memory_mib")
+_COLUMNS = ("card", "name", "vendor", "arch", "memory_mib", "multiprocessors", "shared_memory", "driver")
 
 
 @click.command()
@@ -18,21 +21,12 @@ def devices(catalog: bool, as_json: bool) -> None:
 
     Example: launch devices
     """
-    found = [card.device for card in cards()] if catalog else probe(os.environ)
-    rows = [
-        (
-            next((card.id for card in find_cards(device.name)), None),
-            device.name,
-            device.vendor,
-            device.arch,
-            device.memory_mib,
-        )
-        for device in found
-    ]
+    found = [(card.id, card.device) for card in cards()] if catalog else [(card_id(d), d) for d in probe(os.environ)]
+    documents = [{"card": name, **unstructure(device), "families": device.families} for name, device in found]
     if as_json:
-        print_json({"devices": [dict(zip(_COLUMNS, row, strict=True)) for row in rows]})
-    elif rows:
-        click.echo(table(_COLUMNS, rows))
+        print_json({"devices": [{key: row[key] for key in row if key != "selector"} for row in documents]})
+    elif documents:
+        click.echo(table(_COLUMNS, ([row[column] for column in _COLUMNS] for row in documents)))
     else:
-        mask = f" with {MASK_VARIABLE}={os.environ[MASK_VARIABLE]!r}" if MASK_VARIABLE in os.environ else ""
-        click.echo(f"No NVIDIA GPU is visible{mask}.")
+        masks = [f" with {name}={os.environ[name]!r}" for name in MASKS.values() if name in os.environ]
+        click.echo(f"No GPU is visible{','.join(masks)}.")

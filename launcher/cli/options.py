@@ -1,14 +1,17 @@
 """Arguments that several verbs share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..errors import LaunchError
-from ..hardware.target import GpuRequest
-from ..spec.schema import Parallel
+from ..errors import BadValue, Key, LaunchError
+from ..hardware.target import GpuRequest, UnknownCard
+from ..spec.schema import Options, Parallel
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout.")
 detach_option = click.option("--detach", is_flag=True, help="Return at once. The run outlives this terminal.")
@@ -22,18 +25,54 @@ def _parse_gpu(context: click.Context, parameter: click.Parameter, text: str | N
         raise LaunchError(f"--gpu: {error}") from None
 
 
-def job_arguments(command: Callable[..., Any]) -> Callable[..., Any]:
-    decorators = [
-        click.argument("spec", type=click.Path(path_type=Path)),
-        click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1),
-        click.option(
-            "--gpu", metavar="CARD[:N]", callback=_parse_gpu, help="The card, such as t4, h100:2, any or none."
-        ),
-        click.option(
-            "--parallel", type=click.Choice(Parallel, case_sensitive=False), help="The mesh over several cards."
-        ),
-        click.option("--on", "backend", metavar="BACKEND", default="local", show_default=True, help="Where to run."),
-    ]
-    for decorator in reversed(decorators):
-        command = decorator(command)
-    return command
+_gpu_option = click.option(
+    "--gpu", metavar="CARD[:N]", callback=_parse_gpu, help="The card, such as t4, h100:2, any or none."
+)
+_parallel_option = click.option(
+    "--parallel", type=click.Choice(Parallel, case_sensitive=False), help="The mesh over several cards."
+)
+
+
+def _all_of(*decorators: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda command: reduce(lambda decorated, decorator: decorator(decorated), reversed(decorators), command)
+
+
+job_arguments = _all_of(
+    click.argument("spec", type=click.Path(path_type=Path)),
+    click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1),
+    _gpu_option,
+    _parallel_option,
+    click.option("--on", "backend", metavar="BACKEND", default="local", show_default=True, help="Where to run."),
+)
+command_options = _all_of(
+    _gpu_option,
+    click.option(
+        "--python", metavar="PATH", help="The interpreter whose packages count, if it is not the evident one."
+    ),
+    click.option("--spec", type=click.Path(path_type=Path), help="Take env, rewrites and rules from this file."),
+    click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="As in rewrites.torch.blas=cublaslt."),
+    click.option("--disable", metavar="RULE", multiple=True, help="Turn a rule off."),
+)
+
+
+@contextmanager
+def read_options(
+    gpu: GpuRequest | None, python: str | None, spec: Path | None, overrides: Sequence[str], disable: Sequence[str]
+) -> Iterator[tuple[Options, GpuRequest | None]]:
+    """Takes what `command_options` gathered. An error in the block gets the place of the setting that caused it."""
+    # Verbs that read no spec are spared OmegaConf's import.
+    from ..spec.document import Document
+    from ..spec.graph import shared_options
+
+    document = Document(spec, overrides)
+    with document.locating_errors():
+        options = shared_options(document)
+        rules = replace(options.rules, disable=(*options.rules.disable, *disable))
+        try:
+            yield replace(options, rules=rules, python=python or options.python), gpu
+        except UnknownCard as error:
+            raise blame_card(error, gpu, ()) from None
+
+
+def blame_card(error: UnknownCard, flag: GpuRequest | None, scope: Key) -> LaunchError:
+    return LaunchError(f"--gpu: {error}") if flag else BadValue((*scope, "resources", "gpu"), str(error))

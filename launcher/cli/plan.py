@@ -5,10 +5,11 @@ from typing import Any
 import click
 
 from ..backends import Backend, load_backend
+from .changes import plan_document, plan_lines, warn
 from .options import job_arguments, json_option
 from .planning import PlannedTask, backend_notes, plan_spec, raise_refusal
 from .report import describe_task
-from .text import label, print_json, printable, say, table
+from .text import label, print_json, say, table
 
 
 @click.command()
@@ -26,6 +27,7 @@ def plan(spec: Path, backend: str, as_json: bool, **choices: Any) -> None:
         say(f"note: `launch run` would refuse: {problem}")
     for note in backend_notes(job.tasks, chosen):
         say(f"note: {note}")
+    warn(planned.plan for planned in job.tasks)
     if as_json:
         print_json({"name": job.name, "tasks": [_document(planned, chosen) for planned in job.tasks]})
         return
@@ -43,7 +45,8 @@ def plan(spec: Path, backend: str, as_json: bool, **choices: Any) -> None:
     steps_by_changes: dict[str, dict[str, None]] = {}
     for planned in job.tasks:
         step = f"{planned.task.step} (merge)" if planned.task.merges else planned.task.step
-        steps_by_changes.setdefault(_changes(planned, chosen), {})[step] = None
+        request = chosen.request(planned.task.options.resources, planned.plan.target)
+        steps_by_changes.setdefault(plan_lines(planned.plan, request), {})[step] = None
     for changes, steps in steps_by_changes.items():
         click.echo(f"\n{', '.join(steps)}\n{changes}")
 
@@ -56,22 +59,6 @@ def _document(planned: PlannedTask, backend: Backend) -> dict[str, Any]:
         "lane": task.lane,
         "settings": task.settings,
         "command": task.command or None,
-        "target": str(plan.target),
-        "cpu_fallback": plan.target.cpu_fallback,
         "request": backend.request(task.options.resources, plan.target),
-        "env": plan.env,
-        "rewrites": plan.rewrites,
-        "rules": [{"id": rule.id, "why": rule.why} for rule in plan.rules],
+        **plan_document(plan),
     }
-
-
-def _changes(planned: PlannedTask, backend: Backend) -> str:
-    plan = planned.plan
-    lines = [
-        ("target", str(plan.target)),
-        ("request", backend.request(planned.task.options.resources, plan.target)),
-        *(("env", f"{name}={shlex.quote(value)}") for name, value in plan.env.items()),
-        *(("rewrite", f"{name} = {value}") for name, value in plan.rewrites.items()),
-        *(("rule", f"{rule.id}: {rule.why}") for rule in plan.rules),
-    ]
-    return "\n".join(f"  {kind:8} {printable(text)}" for kind, text in lines)

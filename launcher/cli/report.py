@@ -56,6 +56,7 @@ def _task_documents(view: RunView) -> list[dict[str, Any]]:
             "state": status.state,
             "cause": status.cause,
             "detail": status.detail,
+            "diagnosis": unstructure(status.diagnosis),
             "attempts": status.attempts,
             "output": status.output and str(run.output(status)),
             "metrics": status.metrics,
@@ -84,6 +85,8 @@ def _task_table(view: RunView) -> str:
         if len(status.metrics) > _MOST_INLINE_METRICS:
             return ""
         metrics = " ".join(f"{name}={show(value)}" for name, value in status.metrics.items())
+        if status.diagnosis:
+            return f"{status.diagnosis.why} {status.diagnosis.fix}"
         return metrics or status.detail or describe_progress(view.progress(task_id))
 
     rows = (
@@ -124,6 +127,8 @@ def _explain_trouble(view: RunView) -> None:
         say(f"\n{label(view.run.tasks[task_id])} failed: {printable(str(view.statuses[task_id].detail))}")
         for line in tail(log, _LAST_LINES):
             say(f"  | {printable(line)}")
+        if known := view.statuses[task_id].diagnosis:
+            say(f"  Cause: {known.why}\n  Fix: {known.fix}")
         if log.exists():
             say(f"  Log: {log}")
     if len(failed) > _MOST_FAILURES_SHOWN:

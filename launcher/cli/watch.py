@@ -11,6 +11,7 @@ import click
 from ..backends import Backend
 from ..store.records import State, TaskStatus
 from ..store.runs import Run
+from .changes import warn
 from .planning import PlannedTask, backend_notes
 from .progress import open_display
 from .report import report
@@ -30,6 +31,7 @@ def announce(run: Run, tasks: Sequence[PlannedTask], backend: Backend) -> None:
         say(f"Runs on {target}" + ("" if target.on_gpu or target.cpu_fallback else " (no GPU was asked for)"))
     for note in backend_notes(tasks, backend):
         say(f"note: {note}")
+    warn(planned.plan for planned in tasks)
 
 
 def record_start(run: Run, tasks: Sequence[PlannedTask]) -> None:

@@ -1,12 +1,19 @@
-"""The cards known by name. A new card is one row of cards.csv."""
+"""The cards known by name. A new card is one row of cards.csv, or an entry under `cards` in the site file."""
 
 import csv
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from .device import Device
+from .. import site
+from ..errors import BadValue
+from ..lane import setting
+from ..typed import structure
+from .device import Device, Vendor
+
+_VENDOR_WORDS = re.compile(r"\((r|tm)\)|nvidia|tesla|geforce|amd|instinct|intel|huawei|ascend|[\s_-]")
+_MIG_NAME = re.compile(r"(?P<card>.+?)[\s_-]+(?:mig[\s_-]+)?(?P<profile>(?:\d+c\.)?\d+g\.\d+gb[+\w.-]*)")
 
 
 @dataclass(frozen=True)
@@ -14,31 +21,104 @@ class Card:
     id: str
     device: Device
     # Several cards share an alias, as both sizes of the A100 do.
-    aliases: tuple[str, ...]
-    reported_as: tuple[str, ...]
+    aliases: tuple[str, ...] = ()
+    reported_as: tuple[str, ...] = ()
+    # What Modal calls it.
+    modal: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Entry:
+    vendor: Vendor = Vendor.NVIDIA
+    arch: str = setting("the compute capability, as in 8.9, or AMD's gfx name")
+    memory_mib: int | None = setting("", None, minimum=1)
+    unified_memory: bool = False
+    multiprocessors: int | None = setting("", None, minimum=1)
+    shared_memory: int | None = setting("", None, minimum=1)
+    modal: str | None = None
+    reported_as: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+
+
+@cache
+def builtin_cards() -> tuple[Card, ...]:
+    found = []
+    with Path(__file__).with_name("cards.csv").open(newline="") as file:
+        for row in csv.DictReader(file):
+            given: dict[str, object] = {name: text for name, text in row.items() if text and name != "card"}
+            given |= {name: row[name].split("|") for name in ("reported_as", "aliases") if row[name]}
+            if row["memory_mib"] == "unified":
+                given |= {"memory_mib": None, "unified_memory": True}
+            found.append(_card(row["card"], structure(_Entry, {"arch": ""} | given)))
+    return tuple(found)
 
 
 @cache
 def cards() -> tuple[Card, ...]:
-    with Path(__file__).with_name("cards.csv").open(newline="") as file:
-        return tuple(map(_card, csv.DictReader(file)))
+    """A site's card replaces a built-in one of the same id."""
+    with site.section("cards") as given:
+        added = [_card(name.lower(), entry) for name, entry in structure(dict[str, _Entry], given, ("cards",)).items()]
+    return tuple({card.id: card for card in (*builtin_cards(), *added)}.values())
 
 
 def card_names() -> list[str]:
-    return list(dict.fromkeys(name for card in cards() for name in (*card.aliases, card.id)))
+    return list(dict.fromkeys(name for card in cards() for name in (*card.aliases[:1], card.id)))
 
 
 @cache
 def find_cards(name: str) -> tuple[Card, ...]:
-    """Whole names only: an L4 is not an L40S, nor an A10 an A100."""
-    return tuple(card for card in cards() if _fold(name) in map(_fold, (card.id, *card.aliases, *card.reported_as)))
+    """Whole names only: an L4 is not an L40S, nor an A10 an A100. A name may end in a MIG profile."""
+    found = tuple(card for card in cards() if fold(name) in map(fold, (card.id, *card.aliases, *card.reported_as)))
+    if not found and (mig := _MIG_NAME.fullmatch(name.lower())):
+        profile = mig["profile"]
+        return tuple(Card(f"{card.id}-{profile}", mig_slice(card.device, profile)) for card in find_cards(mig["card"]))
+    return found
 
 
-def _fold(name: str) -> str:
-    return re.sub(r"nvidia|tesla|geforce|[\s_-]", "", name.lower())
+def same_card(name: str, other: str) -> bool:
+    return fold(name) == fold(other) or not set(find_cards(name)).isdisjoint(find_cards(other))
 
 
-def _card(row: dict[str, str]) -> Card:
-    reported_as = tuple(row["reported_as"].split("|"))
-    device = Device(name=reported_as[0], arch=row["arch"], memory_mib=int(row["memory_mib"] or 0) or None)
-    return Card(row["card"], device, tuple(filter(None, row["aliases"].split("|"))), reported_as)
+def fold(name: str) -> str:
+    # Clusters write a size as in v100-32g, which is not the G of an A10G.
+    return _VENDOR_WORDS.sub("", re.sub(r"(\d[\s_-]\d+g)$", r"\1b", name.lower()))
+
+
+def mig_slice(card: Device, profile: str) -> Device:
+    """The memory is the profile's nominal size, which is a few per cent more than the slice has."""
+    size = re.search(r"(\d+)gb", profile)
+    memory = int(size[1]) * 1024 if size else None
+    name = f"{card.name} MIG {profile}"
+    return replace(card, name=name, mig=profile, memory_mib=memory, unified_memory=False, multiprocessors=None)
+
+
+def completed(device: Device) -> Device:
+    """Adds what a probe cannot give. Shared memory goes with the architecture, so an unknown card gets it too."""
+    named = [card.device for card in find_cards(device.name)]
+    arch = device.arch or next((known.arch for known in named), "")
+    alike = [
+        card.device for card in cards() if arch and (card.device.vendor, card.device.arch) == (device.vendor, arch)
+    ]
+    return replace(
+        device,
+        arch=arch,
+        multiprocessors=device.multiprocessors or next((known.multiprocessors for known in named), None),
+        shared_memory=device.shared_memory or next((known.shared_memory for known in (*named, *alike)), None),
+    )
+
+
+def _card(card_id: str, entry: _Entry) -> Card:
+    if entry.vendor == Vendor.NVIDIA and not re.fullmatch(r"\d+\.\d", entry.arch):
+        raise BadValue(("cards", card_id, "arch"), f"{entry.arch!r} is not a compute capability. Write it as 8.9.")
+    if ":" in card_id or card_id in ("any", "none"):
+        raise BadValue(("cards", card_id), "--gpu would read this name as something else. Rename the card.")
+    device = Device(
+        name=next(iter(entry.reported_as), card_id),
+        vendor=entry.vendor,
+        arch=entry.arch.partition(":")[0],
+        memory_mib=entry.memory_mib,
+        unified_memory=entry.unified_memory,
+        multiprocessors=entry.multiprocessors,
+        shared_memory=entry.shared_memory,
+    )
+    return Card(card_id, device, entry.aliases, entry.reported_as, entry.modal)

@@ -1,20 +1,74 @@
 """The facts about one accelerator."""
 
+import re
 from dataclasses import dataclass
+from enum import StrEnum
+
+# Bytes of shared memory that a kernel may opt in to.
+SHARED_MEMORY_TIERS = {"ada": 101376, "default": 102400, "ampere": 166912, "hopper": 232448}
+
+
+class Vendor(StrEnum):
+    NVIDIA = "nvidia"
+    AMD = "amd"
+    INTEL = "intel"
+    HUAWEI = "huawei"
+
+
+class Family(StrEnum):
+    HOPPER = "hopper"
+    SM100 = "sm100"
+    SM120 = "sm120"
+    BLACKWELL = "blackwell"
+    ARC_A = "arc-a"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
+    """A fact that neither the probe nor the catalog gives is None."""
+
     name: str
-    vendor: str = "nvidia"
+    vendor: Vendor = Vendor.NVIDIA
+    # "7.5" for NVIDIA, "gfx942" for AMD.
     arch: str
-    # None where the card shares the host's memory.
     memory_mib: int | None
-    # A card from the catalog has neither. `selector` picks the card in CUDA_VISIBLE_DEVICES.
+    # The card shares the host's memory.
+    unified_memory: bool = False
+    multiprocessors: int | None = None
+    # In bytes, with opt-in.
+    shared_memory: int | None = None
+    # The profile of a MIG slice, as in "3g.40gb".
+    mig: str | None = None
+    # Only a probed card has these. `selector` picks the card in its vendor's mask.
+    driver: str | None = None
     uuid: str | None = None
     selector: str | None = None
 
     @property
-    def capability(self) -> tuple[int, int]:
-        major, minor = self.arch.split(".")
-        return int(major), int(minor)
+    def capability(self) -> tuple[int, int] | None:
+        """NVIDIA's compute capability. It is not a ladder: 12.0 has less shared memory than 8.0."""
+        major, _, minor = self.arch.partition(".")
+        return (int(major), int(minor)) if self.vendor == Vendor.NVIDIA else None
+
+    def capability_in(self, lowest: tuple[int, int] = (0, 0), below: tuple[int, int] = (999, 0)) -> bool:
+        return self.capability is not None and lowest <= self.capability < below
+
+    @property
+    def families(self) -> tuple[Family, ...]:
+        major = self.capability and self.capability[0]
+        members = {
+            Family.HOPPER: major == 9,
+            Family.SM100: major == 10,
+            Family.SM120: self.capability == (12, 0),
+            Family.BLACKWELL: major in (10, 12),
+            Family.ARC_A: self.vendor == Vendor.INTEL and re.search(r"\bArc\b.*\bA\d", self.name),
+        }
+        return tuple(family for family, is_member in members.items() if is_member)
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.capability_in((8, 0))
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability_in((9, 0)) or self.arch == "gfx1250"

@@ -1,103 +1,123 @@
-"""Planning: from a task's options and its target to the changes that its child needs."""
+"""Planning: a pure function from a task's options, its target and its software to a `Plan`."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import reduce
 
-from ..errors import BadValue, LaunchError, suggest
+from ..errors import BadValue, LaunchError
+from ..hardware.software import Software
 from ..hardware.target import Target
 from ..spec.schema import Options
-from ..typed import unstructure
 from . import xla_flags
-from .builtin import RULES
-from .rule import Facts
+from .custom import all_rules
+from .plan import Checks, Plan, Reason
+from .rule import Effect, Facts
 
-_XLA_FLAGS = "XLA_FLAGS"
-
-
-@dataclass(frozen=True)
-class Reason:
-    id: str
-    why: str
+XLA_FLAGS = "XLA_FLAGS"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    target: Target
-    # To go on top of the inherited environment.
-    env: dict[str, str] = field(default_factory=dict)
-    rewrites: dict[str, str] = field(default_factory=dict)
-    rules: tuple[Reason, ...] = ()
-    refusals: tuple[Reason, ...] = ()
-
-
-def make_plan(options: Options, target: Target, inherited: Mapping[str, str]) -> Plan:
-    """A pure function. Where the user and a rule set the same thing, the user wins."""
-    for name in options.rules.disable:
-        if name not in RULES:
-            raise BadValue(("rules", "disable"), f"there is no rule {name!r}. {suggest(name, RULES)}")
-    with _blaming_environment():
-        own_flags = xla_flags.parse(inherited.get(_XLA_FLAGS, ""))
-    with _blaming_spec():
-        own_flags = xla_flags.merge(own_flags, xla_flags.parse(options.env.get(_XLA_FLAGS, "")))
-    facts = Facts(
+def gather_facts(options: Options, target: Target, software: Software, inherited: Mapping[str, str]) -> Facts:
+    with blaming_environment():
+        flags = xla_flags.parse(inherited.get(XLA_FLAGS, ""))
+    with blaming_spec():
+        flags = xla_flags.merge(flags, xla_flags.parse(options.env.get(XLA_FLAGS, "")))
+    return Facts(
         target=target,
-        parallel=options.resources.parallel.value,
+        software=software,
+        resources=options.resources,
         env={**inherited, **options.env},
-        xla_flags=own_flags,
-        rewrites={
-            f"{library}.{name}": value
-            for library, values in unstructure(options.rewrites).items()
-            for name, value in values.items()
-            if value is not None
-        },
+        xla_flags=flags,
+        rewrites=options.rewrites.given(),
     )
-    effects = {
-        name: effect for name, rule in RULES.items() if name not in options.rules.disable and (effect := rule(facts))
+
+
+def make_plan(options: Options, target: Target, software: Software, inherited: Mapping[str, str]) -> Plan:
+    """Where the user and a rule set the same thing, the user wins. Where two rules do, they must agree."""
+    facts = gather_facts(options, target, software, inherited)
+    rules = [rule for rule in all_rules(options.rules).values() if rule.id not in options.rules.disable]
+    effects = {rule.id: effect for rule in rules if not rule.runs_last and (effect := rule.apply(facts))}
+    changes = {
+        name: left
+        for name, effect in effects.items()
+        if not effect.refuses and _settings(left := _yielding(effect, facts, options))
     }
-    env: dict[str, str] = {}
-    rewrites: dict[str, str] = {}
-    flags: xla_flags.Flags = {}
-    for effect in effects.values():
-        env |= effect.env
-        rewrites |= effect.rewrites
-        flags = xla_flags.merge(flags, effect.xla_flags)
+    _check_agreement(changes)
+    env = {name: value for effect in changes.values() for name, value in effect.env.items()}
+    rewrites = reduce(lambda earlier, effect: {**earlier, **effect.rewrites}, changes.values(), dict(facts.rewrites))
+    rewrites = {name: value for name, value in rewrites.items() if value is not None}
+    rule_flags = reduce(xla_flags.merge, (effect.xla_flags for effect in changes.values()), xla_flags.parse(""))
+    checks = Checks(
+        platforms=env.get("JAX_PLATFORMS") if target.on_gpu else None,
+        xla_flags=xla_flags.render(rule_flags),
+        versions={name: software.packages[name] for effect in changes.values() for name in effect.relies_on},
+    )
     env |= options.env
-    if (flags := xla_flags.merge(flags, own_flags)) or _XLA_FLAGS in facts.env:
-        env[_XLA_FLAGS] = xla_flags.render(flags)
+    if (flags := xla_flags.merge(rule_flags, facts.xla_flags)) or XLA_FLAGS in facts.env:
+        env[XLA_FLAGS] = xla_flags.render(flags)
+    final = replace(facts, rewrites=rewrites)
+    effects |= {rule.id: effect for rule in rules if rule.runs_last and (effect := rule.apply(final))}
     return Plan(
         target=target,
         env=env,
-        rewrites={**rewrites, **facts.rewrites},
-        rules=tuple(Reason(name, effect.why) for name, effect in effects.items() if not effect.refuses),
+        rewrites=rewrites,
+        rules=tuple(Reason(name, effect.why, _described(effect)) for name, effect in changes.items()),
+        warnings=tuple(
+            Reason(name, effect.why) for name, effect in effects.items() if not effect.refuses and not _settings(effect)
+        ),
         refusals=tuple(Reason(name, effect.why) for name, effect in effects.items() if effect.refuses),
+        python=software.python.path if software.python else None,
+        checks=checks,
     )
 
 
-def plan_here(options: Options, target: Target, inherited: Mapping[str, str]) -> Plan:
-    """`make_plan`, after reading any file that XLA_FLAGS names."""
+def _yielding(effect: Effect, facts: Facts, options: Options) -> Effect:
+    own_env, own_rewrites = (options.env, {}) if effect.corrects else (facts.env, facts.rewrites)
+    return replace(
+        effect,
+        env={name: value for name, value in effect.env.items() if name not in own_env},
+        xla_flags=xla_flags.unset(effect.xla_flags, facts.xla_flags),
+        rewrites={name: value for name, value in effect.rewrites.items() if name not in own_rewrites},
+    )
 
-    def inlined(env: Mapping[str, str]) -> dict[str, str]:
-        return {**env, _XLA_FLAGS: xla_flags.inline_file(env[_XLA_FLAGS])} if _XLA_FLAGS in env else dict(env)
 
-    with _blaming_environment():
-        inherited = inlined(inherited)
-    with _blaming_spec():
-        options = replace(options, env=inlined(options.env))
-    return make_plan(options, target, inherited)
+def _settings(effect: Effect) -> dict[str, object]:
+    return {**effect.env, **xla_flags.settings(effect.xla_flags), **effect.rewrites}
+
+
+def _check_agreement(effects: Mapping[str, Effect]) -> None:
+    first: dict[str, tuple[str, object]] = {}
+    for rule_id, effect in effects.items():
+        for name, value in _settings(effect).items():
+            other_id, other_value = first.setdefault(name, (rule_id, value))
+            if other_value != value:
+                raise BadValue(
+                    ("rules", "add", rule_id),
+                    f"the rules {other_id!r} and {rule_id!r} conflict: one sets {name} to {other_value}, and the other "
+                    f"to {value}. Put one of them in rules.disable, or set the value yourself.",
+                )
+
+
+def _described(effect: Effect) -> tuple[str, ...]:
+    return (
+        *(f"{name}={shlex.quote(value)}" for name, value in effect.env.items()),
+        *(xla_flags.render({name: value}) for name, value in effect.xla_flags.items()),
+        *(f"{name} = {'unset' if value is None else str(value).lower()}" for name, value in effect.rewrites.items()),
+    )
 
 
 @contextmanager
-def _blaming_environment() -> Iterator[None]:
+def blaming_environment() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise LaunchError(f"{_XLA_FLAGS} in the environment: {error}") from None
+        raise LaunchError(f"{XLA_FLAGS} in the environment: {error}") from None
 
 
 @contextmanager
-def _blaming_spec() -> Iterator[None]:
+def blaming_spec() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise BadValue(("env", _XLA_FLAGS), str(error)) from None
+        raise BadValue(("env", XLA_FLAGS), str(error)) from None

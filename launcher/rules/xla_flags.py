@@ -6,6 +6,7 @@ from pathlib import Path
 
 # XLA merges repeats of these, where any other flag takes its last value.
 _LIST_FLAGS = ("xla_backend_extra_options", "xla_disable_hlo_passes")
+_BOOLEANS = {None: "true", "true": "true", "1": "true", "false": "false", "0": "false"}
 _FLAG = re.compile(
     r"""--(?P<name>\w+)(?:=(?:"(?P<double>(?:[^"\\]|\\.)*)"|'(?P<single>[^']*)'|(?P<bare>(?!["'])\S*)))?(?:\s+|\Z)""",
     re.S | re.A,
@@ -46,9 +47,34 @@ def merge(earlier: Flags, later: Flags) -> Flags:
     merged = {**earlier, **later}
     for name in _LIST_FLAGS:
         if name in earlier and name in later:
-            items = f"{earlier[name] or ''},{later[name] or ''}".split(",")
-            merged[name] = ",".join({item.partition("=")[0]: item for item in items if item}.values())
+            merged[name] = ",".join((_items(earlier[name]) | _items(later[name])).values())
     return merged
+
+
+def unset(flags: Flags, own: Flags) -> Flags:
+    """What is left of `flags` once the user's `own` have won."""
+    left = {name: value for name, value in flags.items() if name not in own}
+    for name in _LIST_FLAGS:
+        if name in flags and name in own:
+            taken = _items(own[name])
+            if items := [item for key, item in _items(flags[name]).items() if key not in taken]:
+                left[name] = ",".join(items)
+    return left
+
+
+def settings(flags: Flags) -> dict[str, str]:
+    """Each thing that the flags set on its own, with its value spelt one way."""
+    found: dict[str, str] = {}
+    for name, value in flags.items():
+        if name in _LIST_FLAGS:
+            found |= {f"--{name}={key}": item for key, item in _items(value).items()}
+        else:
+            found[f"--{name}"] = _BOOLEANS.get(value and value.lower(), str(value))
+    return found
+
+
+def _items(value: str | None) -> dict[str, str]:
+    return {item.partition("=")[0]: item for item in (value or "").split(",") if item}
 
 
 def render(flags: Flags) -> str:

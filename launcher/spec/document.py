@@ -18,9 +18,9 @@ from omegaconf.errors import (
     UnsupportedInterpolationType,
 )
 
+from .. import yaml_text
 from ..errors import BadValue, Key, LaunchError, suggest
 from ..typed import OUTPUT_PREFIX
-from . import yaml_text
 
 MOST_TASKS = 100_000
 
@@ -28,16 +28,17 @@ _SHELL_HINT = r"For a shell variable write $NAME or \${NAME}; for the launcher's
 
 
 class Document:
-    def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
+    def __init__(self, path: Path | None, overrides: Sequence[str] = ()) -> None:
         OmegaConf.register_resolver(
             "output", lambda step: f"{OUTPUT_PREFIX}{step}}}", replace=True, annotation_validation="off"
         )
-        self.path = path
+        self.path = path or Path("the command line")
         self._origins: dict[Key, str] = {}
         self._config: Any = OmegaConf.create()
         self._pinned: set[str] = set()
         with self.locating_errors():
-            self._merge_file(path, ())
+            if path is not None:
+                self._merge_file(path, ())
             for override in overrides:
                 self._override(override)
 

@@ -12,7 +12,8 @@ from ..hardware.target import GpuRequest
 from ..lane import Shard
 from ..typed import structure, unstructure
 from .document import MOST_TASKS, Document
-from .schema import Parallel, Rewrites, Task, map_text
+from .rule_choices import Rewrites
+from .schema import Options, Parallel, Task, map_text
 from .steps import OPTION_KEYS, Flags, Step, check_keys, parse_options, parse_step
 
 _TOP_KEYS = ("name", "extends", "vars", "steps", "sweep", *OPTION_KEYS)
@@ -46,6 +47,13 @@ def build_job(document: Document, flags: Flags) -> Job:
             builder.add(map_text(point, _as_shown), spec)
             name = name or structure(str, spec.get("name") or document.path.stem, ("name",))
         return Job(name, builder.tasks())
+
+
+def shared_options(document: Document) -> Options:
+    """The options at the top of a spec, which need have no steps."""
+    _, spec = next(document.points())
+    check_keys(spec, _TOP_KEYS, ())
+    return parse_options(spec, ())
 
 
 def _as_shown(text: str) -> Any:

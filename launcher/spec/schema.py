@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any
 
 from ..hardware.target import GpuRequest
 from ..lane import Shard, setting
 from ..typed import OUTPUT_PREFIX
-from .units import Duration, Size
+from .rule_choices import Rewrites, RuleChoices
+from .units import Duration, SharedMemory, Size
 
 _OUTPUT_REFERENCE = re.compile(re.escape(OUTPUT_PREFIX) + r"([^}]*)\}")
 
@@ -31,6 +32,7 @@ class Resources:
     grace: Duration = field(default_factory=lambda: Duration(10))
     nodes: int = setting("machines", 1, minimum=1)
     cpu_fallback: bool = False
+    shared_memory: SharedMemory | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,22 +47,6 @@ class Retry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LalamoRewrites:
-    activation_dtype: Literal["float32", "bfloat16"] | None = None
-    attention: Literal["xla", "pallas"] | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rewrites:
-    lalamo: LalamoRewrites = field(default_factory=LalamoRewrites)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RuleChoices:
-    disable: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
 class Options:
     """What a spec may set for all its steps, and a step for itself."""
 
@@ -69,6 +55,8 @@ class Options:
     retry: Retry = field(default_factory=Retry)
     rewrites: Rewrites = field(default_factory=Rewrites)
     rules: RuleChoices = field(default_factory=RuleChoices)
+    # The interpreter that a command runs, where its words do not show that.
+    python: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BadValue, Key, LaunchError, suggest
-from ..hardware.nvidia import MASK_VARIABLE
+from ..hardware.probes.masks import MASKS
 from ..hardware.target import GpuRequest
 from ..lane import LaneError, setting
 from ..plugins import lane_versions, load_lane
@@ -19,7 +19,7 @@ OPTION_KEYS = tuple(typed_fields(Options))
 
 _STEP_NAME = re.compile(r"\w[\w-]{0,63}")
 _SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".R", ".jl", ".js", ".pl", ".rb")
-_RESERVED_VARIABLES = (MASK_VARIABLE, "LAUNCH_OUTPUT", "LAUNCH_ATTEMPT", "LAUNCH_SHARD", "LAUNCH_SHARDS")
+_RESERVED_VARIABLES = (*MASKS.values(), "LAUNCH_OUTPUT", "LAUNCH_ATTEMPT", "LAUNCH_SHARD", "LAUNCH_SHARDS")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,9 +65,8 @@ def parse_options(scope: Mapping[str, Any], key: Key) -> Options:
         if not re.fullmatch(r"[^=\0]+", name):
             raise BadValue((*key, "env", name), "this cannot name a variable. Write `NAME: value`.")
         if name in _RESERVED_VARIABLES:
-            hint = (
-                "Set it in the shell that runs launch, or use resources.gpu." if name == MASK_VARIABLE else "Remove it."
-            )
+            is_mask = name in MASKS.values()
+            hint = "Set it in the shell that runs launch, or use resources.gpu." if is_mask else "Remove it."
             raise BadValue((*key, "env", name), f"launch sets this for each task. {hint}")
     return options
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Self
 
+from ..hardware.device import SHARED_MEMORY_TIERS
+
 _NUMBER = r"\d{1,12}(?:\.\d+)?"
 _SECONDS = {
     spelling: seconds
@@ -63,3 +65,18 @@ class Size:
 
     def __str__(self) -> str:
         return f"{self.mib // 1024}G" if self.mib % 1024 == 0 else f"{self.mib}M"
+
+
+@dataclass(frozen=True)
+class SharedMemory:
+    bytes: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        name = text.strip().lower()
+        if name not in SHARED_MEMORY_TIERS and not re.fullmatch(r"[0-9]{1,9}", name):
+            raise ValueError(f"{text!r} is neither bytes nor a tier. Choose from: {', '.join(SHARED_MEMORY_TIERS)}.")
+        return cls(SHARED_MEMORY_TIERS.get(name) or int(name))
+
+    def __str__(self) -> str:
+        return str(self.bytes)

@@ -11,7 +11,8 @@ from typing import Any
 from ..child.protocol import METRICS_FILE, WARNINGS_FILE
 from ..errors import LaunchError
 from ..plugins import LANES, installed, lane_versions
-from ..rules.engine import Plan
+from ..rules.plan import Plan
+from ..rules.rule import ALLOCATOR
 from ..spec.schema import Task, fill_outputs, map_text
 from ..typed import unstructure
 from .digests import Digests, digest_of
@@ -36,7 +37,9 @@ def cache_key(task: Task, plan: Plan, upstream: Mapping[str, str], directory: st
         "command": task.command and [fill_outputs(task.command, outputs), directory],
         "env": fill_outputs(task.options.env, outputs),
         "inputs": [list(contents.values()), list(outputs.values())],
-        "rewrites": plan.rewrites,
+        "rewrites": {name: value for name, value in plan.rewrites.items() if name != ALLOCATOR},
+        # What a user's rule sets counts as the spec's `env` does.
+        "rules": [rule.changes for rule in plan.rules if rule.id in task.options.rules.add],
         "mesh": [task.options.resources.parallel, plan.target.device_count],
         "shard": unstructure(task.shard),
         "merges": [upstream[task_id] for task_id in task.merges],

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from ..rules.engine import Plan
+from ..rules.failures import Diagnosis
+from ..rules.plan import Plan
 from ..spec.schema import Task
 
 FORMAT = 1
@@ -53,6 +54,7 @@ class TaskStatus:
     state: State = State.PENDING
     cause: Cause | None = None
     detail: str | None = None
+    diagnosis: Diagnosis | None = None
     attempts: int = 0
     plan: Plan | None = None
     started: float | None = None

@@ -2,14 +2,21 @@
 
 import re
 import signal
+from dataclasses import dataclass
 from pathlib import Path
 
+from ..rules.failures import OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, Diagnosis, diagnose
 from ..store.logs import tail
 from ..store.records import Cause
 
-_OUT_OF_MEMORY = re.compile(
-    r"RESOURCE_EXHAUSTED|MemoryError|CUDA_ERROR_OUT_OF_MEMORY|CUDA out of memory|std::bad_alloc"
-)
+_LINES_READ = 400
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    detail: str
+    diagnosis: Diagnosis | None = None
 
 
 def kernel_oom_kills() -> int:
@@ -19,11 +26,12 @@ def kernel_oom_kills() -> int:
         return 0
 
 
-def explain_exit(status: int, log: Path, log_start: int, oom_kills_before: int) -> tuple[Cause, str]:
+def explain_exit(status: int, log: Path, log_start: int, oom_kills_before: int) -> Failure:
     # A shell reports a signal as 128 plus its number.
     if status in (-signal.SIGKILL, 128 + signal.SIGKILL) and kernel_oom_kills() > oom_kills_before:
-        return Cause.OOM, "killed by the kernel, out of host memory"
+        return Failure(Cause.OOM, "killed by the kernel, out of host memory", OUT_OF_HOST_MEMORY)
     how = f"exited with status {status}" if status > 0 else f"ended by signal {-status} ({signal.strsignal(-status)})"
-    if _OUT_OF_MEMORY.search("\n".join(tail(log, 20, log_start))):
-        return Cause.OOM, f"ran out of memory and {how}"
-    return Cause.FAILED, how
+    diagnosis = diagnose(tail(log, _LINES_READ, log_start))
+    if diagnosis in (OUT_OF_MEMORY, OUT_OF_HOST_MEMORY):
+        return Failure(Cause.OOM, f"ran out of memory and {how}", diagnosis)
+    return Failure(Cause.FAILED, how, diagnosis)

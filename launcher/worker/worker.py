@@ -6,37 +6,37 @@ import signal
 import subprocess
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
-from ..errors import LaunchError, Refusal
-from ..hardware.nvidia import probe
+from ..errors import LaunchError
+from ..hardware.device import Device
+from ..hardware.probes import probe
 from ..hardware.target import choose_target
 from ..lane import link_or_copy
-from ..rules.engine import Plan, plan_here
+from ..rules.here import plan_here, raise_refusals, task_software
+from ..rules.plan import Plan
 from ..spec.schema import Task
 from ..store import cache
 from ..store.digests import Digests
 from ..store.files import try_lock
 from ..store.records import Cause, State, TaskStatus
 from ..store.runs import Run
-from .causes import explain_exit, kernel_oom_kills
+from .causes import Failure, explain_exit, kernel_oom_kills
 from .invocation import Invocation, build_invocation
 from .processes import Parent, signal_when_orphaned
-
-
-class _Failure(NamedTuple):
-    cause: Cause
-    detail: str
 
 
 class Worker:
     """SIGTERM means that the run is cancelled or the task preempted, and SIGHUP that whoever supervised it is gone."""
 
-    def __init__(self, run: Run, task: Task) -> None:
+    def __init__(self, run: Run, task: Task, devices: Sequence[Device] | None = None) -> None:
+        """`devices` are the cards that it has been given, where its backend has already probed them."""
         self._parent = Parent()
+        self._devices = devices
         self._run = run
         self._task = task
         self._status = TaskStatus(attempts=run.status(task.id).attempts, started=time.time())
@@ -48,13 +48,13 @@ class Worker:
             self._update(state=State.RUNNING)
             failure = self._produce(self._plan())
         except (LaunchError, OSError) as error:
-            failure = _Failure(Cause.FAILED, str(error))
+            failure = Failure(Cause.FAILED, str(error))
         if failure is None:
             self._update(finished=time.time())
         elif self._run.cancel_request.exists() and failure.cause == Cause.PREEMPTED:
             self._update(state=State.CANCELLED, finished=time.time())
         else:
-            self._update(state=State.FAILED, cause=failure.cause, detail=failure.detail, finished=time.time())
+            self._update(state=State.FAILED, finished=time.time(), **vars(failure))
 
     def _update(self, **changes: Any) -> None:
         self._status = replace(self._status, **changes)
@@ -62,12 +62,11 @@ class Worker:
 
     def _plan(self) -> Plan:
         resources = self._task.options.resources
-        devices = probe(os.environ) if resources.gpu.count else ()
+        devices = probe(os.environ) if self._devices is None and resources.gpu.count else self._devices or ()
         target = choose_target(resources.gpu, devices, cpu_fallback=resources.cpu_fallback)
-        plan = plan_here(self._task.options, target, os.environ)
+        plan = plan_here(self._task.options, target, task_software(self._task, target, os.environ), os.environ)
         self._status = replace(self._status, plan=plan)
-        if plan.refusals:
-            raise Refusal(plan.refusals[0].why)
+        raise_refusals(plan, "the task")
         return plan
 
     def _key(self, plan: Plan) -> str:
@@ -77,7 +76,7 @@ class Worker:
         }
         return cache.cache_key(self._task, plan, upstream, self._run.record.directory, digests)
 
-    def _produce(self, plan: Plan) -> _Failure | None:
+    def _produce(self, plan: Plan) -> Failure | None:
         home, own_folder = self._run.home, self._run.task_folder(self._task.id)
         key = self._key(plan) if self._task.cache else None
         lock = self._wait_for(home.cache / f"{key}.lock") if key else nullcontext()
@@ -104,12 +103,12 @@ class Worker:
             self._parent.wait(0.2)
         return lock
 
-    def _stopped(self) -> _Failure:
+    def _stopped(self) -> Failure:
         if self._parent.stop_signal == signal.SIGHUP:
-            return _Failure(Cause.LOST, "its supervisor ended")
-        return _Failure(Cause.PREEMPTED, "its worker was told to stop")
+            return Failure(Cause.LOST, "its supervisor ended")
+        return Failure(Cause.PREEMPTED, "its worker was told to stop")
 
-    def _attempt_with_retries(self, plan: Plan, folder: Path) -> _Failure | None:
+    def _attempt_with_retries(self, plan: Plan, folder: Path) -> Failure | None:
         failures = Counter[Cause]()
         while failure := self._attempt(plan, folder):
             failures[failure.cause] += 1
@@ -120,7 +119,7 @@ class Worker:
                 self._parent.stop_signal = None
         return None
 
-    def _attempt(self, plan: Plan, folder: Path) -> _Failure | None:
+    def _attempt(self, plan: Plan, folder: Path) -> Failure | None:
         if self._parent.stop_signal is not None:
             return self._stopped()
         task = self._task
@@ -140,7 +139,7 @@ class Worker:
                 build_invocation(self._run, task, plan, self._outputs, folder, self._status.attempts), log
             )
 
-    def _supervise(self, invocation: Invocation, log: IO[bytes]) -> _Failure | None:
+    def _supervise(self, invocation: Invocation, log: IO[bytes]) -> Failure | None:
         resources, parent = self._task.options.resources, self._parent
         log_start, oom_kills = log.tell(), kernel_oom_kills()
         try:
@@ -155,14 +154,14 @@ class Worker:
                 preexec_fn=lambda: signal_when_orphaned(signal.SIGKILL),
             )
         except OSError as error:
-            return _Failure(Cause.FAILED, f"cannot start {error.filename or invocation.arguments[0]}: {error.strerror}")
+            return Failure(Cause.FAILED, f"cannot start {error.filename or invocation.arguments[0]}: {error.strerror}")
         deadline = None if resources.time is None else time.monotonic() + resources.time.seconds
         interruption = None
         while child.pid not in parent.exited and interruption is None:
             if parent.stop_signal is not None:
                 interruption = self._stopped()
             elif deadline is not None and time.monotonic() >= deadline:
-                interruption = _Failure(Cause.TIMEOUT, f"reached its time limit of {resources.time}")
+                interruption = Failure(Cause.TIMEOUT, f"reached its time limit of {resources.time}")
             else:
                 parent.wait(None if deadline is None else min(3600, max(0, deadline - time.monotonic())))
         parent.end_descendants(resources.grace.seconds)
@@ -170,4 +169,4 @@ class Worker:
         # A child that was told to stop may exit with zero after a checkpoint, its work unfinished.
         if interruption is not None or child.returncode == 0:
             return interruption
-        return _Failure(*explain_exit(child.returncode, self._run.log(self._task.id), log_start, oom_kills))
+        return explain_exit(child.returncode, self._run.log(self._task.id), log_start, oom_kills)

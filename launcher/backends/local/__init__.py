@@ -12,7 +12,7 @@ from typing import IO
 
 from ...errors import LaunchError, Refusal
 from ...hardware.device import Device
-from ...hardware.nvidia import probe
+from ...hardware.probes import probe
 from ...hardware.target import Target, choose_target
 from ...spec.schema import Resources
 from ...store.files import try_lock

@@ -7,12 +7,16 @@ import time
 import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ...errors import LaunchError
 from ...hardware.device import Device
-from ...hardware.nvidia import MASK_VARIABLE, probe
+from ...hardware.probes import probe
+from ...hardware.target import choose_target
+from ...rules.here import task_software
 from ...spec.schema import Resources, Task
 from ...store.home import Home
 from ...store.records import Cause, State
@@ -76,6 +80,10 @@ class Supervisor:
                 del self._ready[resources]
 
     def _fork_worker(self, task: Task, gpus: Iterable[Device]) -> int:
+        # Asked here, an interpreter is started once for all its workers. An error is the worker's to record.
+        with suppress(LaunchError):
+            resources = task.options.resources
+            task_software(task, choose_target(resources.gpu, self._devices, cpu_fallback=True), os.environ)
         # Blocked until the worker has handlers of its own, so that no stop request falls between the two.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         pid = os.fork()
@@ -87,9 +95,7 @@ class Supervisor:
     def _be_worker(self, task: Task, gpus: Iterable[Device]) -> NoReturn:
         try:
             signal_when_orphaned(signal.SIGHUP)
-            if mask := ",".join(str(device.selector) for device in gpus):
-                os.environ[MASK_VARIABLE] = mask
-            Worker(self._run, task).work()
+            Worker(self._run, task, tuple(gpus) or self._devices).work()
             os._exit(0)
         except BaseException:
             traceback.print_exc()

@@ -1,1 +1,1 @@
-"""This folder goes on a child's PYTHONPATH. It needs the standard library alone, as the child may be any Python."""
+"""This folder goes on a child's PYTHONPATH. It needs only the standard library of Python 3.7 or later."""

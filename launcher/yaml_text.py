@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from ..errors import Key, LaunchError
+from .errors import Key, LaunchError
 
 _MOST_BYTES = 4 * 2**20
 _MOST_VALUES = 200_000
@@ -37,13 +37,13 @@ def read_file(path: Path) -> tuple[Any, dict[Key, int]]:
         with path.open("rb") as file:
             data = file.read(_MOST_BYTES + 1)
     except OSError as error:
-        raise LaunchError(f"{path}: cannot read the spec: {error.strerror}.") from None
+        raise LaunchError(f"{path}: cannot read the file: {error.strerror}.") from None
     if len(data) > _MOST_BYTES:
-        raise LaunchError(f"{path}: a spec may be at most {_MOST_BYTES // 2**20} MiB. Is this the right file?")
+        raise LaunchError(f"{path}: a YAML file may be at most {_MOST_BYTES // 2**20} MiB. Is this the right file?")
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeError:
-        raise LaunchError(f"{path}: the spec is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+        raise LaunchError(f"{path}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     return read_text(text, str(path))
 
 
@@ -85,7 +85,7 @@ class _Reader:
                 if value is not None:
                     documents.append(value)
                 if len(documents) > 1:
-                    raise self._error(event, "a spec is one document. Remove this `---`.")
+                    raise self._error(event, "the file must be one document. Remove this `---`.")
         return documents[0] if documents else None
 
     def _error(self, event: Any, problem: str) -> LaunchError:
@@ -95,7 +95,7 @@ class _Reader:
         before = self.count
         self.count += 1
         if self.count > _MOST_VALUES or len(key) > _MOST_DEPTH:
-            raise self._error(event, f"a spec may hold {_MOST_VALUES} values, nested {_MOST_DEPTH} deep. Split it up.")
+            raise self._error(event, f"a file may hold {_MOST_VALUES} values, nested {_MOST_DEPTH} deep. Split it up.")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise self._error(event, f"*{event.anchor} has no &{event.anchor} before it. Quote it if it is text.")

@@ -1,0 +1,105 @@
+"""lalamo's default configs, its KV cache and its mesh."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import Patches
+
+TESTED_WITH = "0.17.0"
+
+
+class _Replacing:
+    """Stands in for a dataclass field, and reads one value of it as another.
+
+    lalamo builds default configs as it is imported, and keeps them in function signatures. A data descriptor is
+    consulted before an instance's own attributes, so it reaches those too.
+    """
+
+    def __init__(self, name: str, old: Any, new: Any) -> None:
+        self._name, self._old, self._new = name, old, new
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        value = self._old if instance is None else vars(instance)[self._name]
+        return self._new if value == self._old else value
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        vars(instance)[self._name] = value
+
+
+def _replace_field(config: Any, name: str, old: Any, new: Any) -> None:
+    if name not in config.__dataclass_fields__:
+        raise AttributeError(f"{config.__name__} has no field {name}")
+    setattr(config, name, _Replacing(name, old, new))
+
+
+def _activation_dtype(value: str, module: Any) -> None:
+    jnp = module.jnp
+    _replace_field(module.EmbeddingForwardPassConfig, "activation_dtype", jnp.bfloat16, getattr(jnp, value))
+
+
+def _cache_dtype(value: str, module: Any) -> None:
+    """The batch scheduler builds its cache in the weights' dtype, and then merges it with one in the activations'."""
+    jnp, init = sys.modules["jax.numpy"], module.Decoder.init_static_state
+
+    @wraps(init)
+    def init_static_state(self: Any, batch_size: int, capacity: int, dtype: Any) -> Any:
+        return init(self, batch_size, capacity, getattr(jnp, value) if dtype == jnp.bfloat16 else dtype)
+
+    module.Decoder.init_static_state = init_static_state
+
+
+def _attention(value: str, module: Any) -> None:
+    # Only the default moves. A config that asks for XLA does so because the Pallas kernel has no gradient.
+    choices = module.AttentionImplementation
+    _replace_field(module.MixerForwardPassConfig, "attention_implementation", choices.PALLAS, choices(value))
+
+
+def _mesh(value: str, module: Any) -> None:
+    """The mesh is known only once the job builds it. `jax.set_mesh` is per thread, so this sets what it overrides."""
+    jax, config, state = module.jax, module.ShardingConfig, sys.modules["jax._src.config"]
+    check, make_mesh = config.__post_init__, config._mesh
+    set_abstract, set_concrete = state.abstract_mesh_context_manager.set_global, state.device_context.set_global
+
+    def check_and_enter(self: Any) -> None:
+        check(self)
+        if self.mesh.size > 1 and isinstance(self.mesh, jax.sharding.Mesh):
+            set_abstract(self.mesh.abstract_mesh)
+            set_concrete(self.mesh)
+
+    def over_all_devices(axis_name: str, devices: Any = None) -> Any:
+        # On CPU lalamo would take the first device alone.
+        return make_mesh(axis_name, jax.devices() if devices is None else devices)
+
+    config.__post_init__, config._mesh = check_and_enter, staticmethod(over_all_devices)
+
+
+def _load_in_mesh(value: bool, module: Any) -> None:
+    load = module.BaseModel.load.__func__
+
+    @wraps(load)
+    def load_in_mesh(cls: Any, directory: Any, sharding_config: Any, *arguments: Any, **options: Any) -> Any:
+        with sys.modules["jax"].set_mesh(sharding_config.mesh):
+            return load(cls, directory, sharding_config, *arguments, **options)
+
+    module.BaseModel.load = classmethod(load_in_mesh)
+
+
+_TARGETS: dict[str, tuple[str, Any]] = {
+    "lalamo.modules.embedding": ("lalamo.activation_dtype", _activation_dtype),
+    "lalamo.modules.decoder": ("lalamo.activation_dtype", _cache_dtype),
+    "lalamo.modules.token_mixer": ("lalamo.attention", _attention),
+    "lalamo.utils.sharding": ("jax.mesh", _mesh),
+    "lalamo.model": ("lalamo.load_in_mesh", _load_in_mesh),
+}
+
+
+def patches(rewrites: dict[str, Any], checks: dict[str, Any]) -> Patches:
+    return {
+        module: [(rewrite, partial(patch, rewrites[rewrite]))]
+        for module, (rewrite, patch) in _TARGETS.items()
+        if rewrite in rewrites
+    }

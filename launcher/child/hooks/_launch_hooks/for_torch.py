@@ -1,0 +1,53 @@
+"""PyTorch's backend settings. None of them starts CUDA, so the program can still fork or choose its card."""
+
+from __future__ import annotations
+
+from functools import partial
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import Patches
+
+TESTED_WITH = "2.11 and 2.13"
+
+# Under torch.backends.
+_ATTRIBUTES = {
+    "matmul_tf32": "cuda.matmul.allow_tf32",
+    "cudnn_tf32": "cudnn.allow_tf32",
+    "fp16_reduction": "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "bf16_reduction": "cuda.matmul.allow_bf16_reduced_precision_reduction",
+}
+# Under torch.backends.cuda.
+_FUNCTIONS = {
+    "math_attention_reduction": "allow_fp16_bf16_reduction_math_sdp",
+    "blas": "preferred_blas_library",
+    "linalg": "preferred_linalg_library",
+    "flash_attention": "enable_flash_sdp",
+    "memory_efficient_attention": "enable_mem_efficient_sdp",
+    "math_attention": "enable_math_sdp",
+    "cudnn_attention": "enable_cudnn_sdp",
+}
+
+
+def _apply(name: str, value: Any, torch: Any) -> None:
+    if name in _FUNCTIONS:
+        getattr(torch.backends.cuda, _FUNCTIONS[name])(value)
+    elif name in _ATTRIBUTES:
+        # Reading it first finds a missing setting, which assigning would create.
+        attrgetter(_ATTRIBUTES[name])(torch.backends)
+        owner, _, attribute = _ATTRIBUTES[name].rpartition(".")
+        setattr(attrgetter(owner)(torch.backends), attribute, value)
+    else:
+        caches = torch.backends.cuda.cufft_plan_cache
+
+        def set_cache_sizes() -> None:
+            for index in range(torch.cuda.device_count()):
+                caches[index].max_size = value
+
+        torch.cuda._lazy_call(set_cache_sizes)
+
+
+def patches(rewrites: dict[str, Any], checks: dict[str, Any]) -> Patches:
+    own = {key: key.partition(".")[2] for key in rewrites if key.startswith("torch.")}
+    return {"torch": [(key, partial(_apply, name, rewrites[key])) for key, name in own.items()]} if own else {}

@@ -1,0 +1,101 @@
+"""AMD cards, through amd-smi, or through rocm-smi where that fails."""
+
+import json
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..device import Device, Vendor
+from .masks import HIP_MASKS, MASKS, hides_all, visible
+from .tool import ProbeError, ask, reading
+
+_INTEGRATED = ("gfx902", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152")
+_MIB_IN = {"B": 2**-20, "KB": 2**-10, "MB": 1, "GB": 2**10}
+
+
+def probe(environment: Mapping[str, str], timeout: float) -> Sequence[Device]:
+    hip_mask = next((environment[name] for name in HIP_MASKS if name in environment), None)
+    if hides_all(hip_mask):
+        return ()
+    problems = []
+    for command, parse in (
+        (["amd-smi", "static", "--json"], _from_amd_smi),
+        (["rocm-smi", "--showproductname", "--showmeminfo", "vram", "--json"], _from_rocm_smi),
+    ):
+        if shutil.which(command[0], path=environment.get("PATH")):
+            try:
+                with reading(ask(command, environment, timeout)) as output:
+                    # Warnings can come before the document, and keys vary in case between releases.
+                    start = re.search(r"^\s*[\[{]", output, re.M)
+                    cards = parse(json.loads(output[start.start() if start else 0 :], object_hook=_lower_keys))
+            except ProbeError as error:
+                problems.append(str(error))
+            else:
+                return _visible(cards, environment.get(MASKS[Vendor.AMD]), hip_mask)
+    if problems:
+        raise ProbeError("; ".join(problems))
+    return ()
+
+
+def _lower_keys(mapping: dict[str, Any]) -> dict[str, Any]:
+    return {key.lower(): value for key, value in mapping.items() if value != "N/A"}
+
+
+def _card(index: int, name: str, arch: str, memory_mib: float | None, **facts: Any) -> Device:
+    arch = arch.partition(":")[0]
+    return Device(
+        name=name,
+        vendor=Vendor.AMD,
+        arch=arch,
+        memory_mib=None if memory_mib is None else int(memory_mib),
+        unified_memory=arch in _INTEGRATED,
+        uuid=f"amd-{index}",
+        selector=str(index),
+        **facts,
+    )
+
+
+def _from_amd_smi(document: Any) -> list[Device]:
+    cards = []
+    for entry in document["gpu_data"] if isinstance(document, dict) else document:
+        asic, size, driver = entry["asic"], entry.get("vram", {}).get("size"), entry.get("driver", {})
+        value, unit = size.split() if isinstance(size, str) else (size["value"], size["unit"]) if size else (0, "MB")
+        card = _card(
+            int(entry["gpu"]),
+            asic["market_name"],
+            asic.get("target_graphics_version", ""),
+            float(value) * _MIB_IN[unit] or None,
+            multiprocessors=int(asic.get("num_compute_units", 0)) or None,
+            driver=driver.get("version") or driver.get("driver_version"),
+        )
+        cards.append(card)
+    return cards
+
+
+def _from_rocm_smi(document: Any) -> list[Device]:
+    return [
+        _card(
+            int(key.removeprefix("card")),
+            entry.get("card series") or entry["card model"],
+            entry.get("gfx version", ""),
+            int(entry["vram total memory (b)"]) / 2**20,
+        )
+        for key, entry in document.items()
+        if key.startswith("card")
+    ]
+
+
+def _visible(cards: Sequence[Device], first_mask: str | None, hip_mask: str | None) -> Sequence[Device]:
+    if first_mask is None and hip_mask is None:
+        # The tools list a processor's own graphics too, which nobody means when there is a card beside it.
+        return [card for card in cards if not card.unified_memory] or cards
+    if "GPU-" in f"{first_mask}{hip_mask}":
+        raise ProbeError("a mask names AMD cards by UUID, and launch reads only their indices")
+    left = visible(cards, first_mask)
+    # Slurm sets both masks to the same indices, and means the same cards. The rule rocm-masks puts that right.
+    if hip_mask is None or hip_mask == first_mask:
+        return left
+    renumbered = [replace(card, selector=str(place)) for place, card in enumerate(left)]
+    return [left[int(str(card.selector))] for card in visible(renumbered, hip_mask)]

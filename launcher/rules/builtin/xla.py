@@ -1,0 +1,132 @@
+"""JAX's platform, XLA's flags and XLA's memory."""
+
+from ...hardware.device import Vendor
+from .. import xla_flags
+from ..rule import AMPERE, Effect, Facts, named, rule
+
+_JAX = "https://github.com/jax-ml/jax"
+_PLATFORMS = {Vendor.NVIDIA: "cuda", Vendor.AMD: "rocm"}
+_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_OTHER_FRACTION = "XLA_CLIENT_MEM_FRACTION"
+
+
+@rule(
+    when="the job is on NVIDIA or AMD cards, or on CPU",
+    does="sets `JAX_PLATFORMS`, and the number of CPU devices; the child fails if JAX is elsewhere",
+    source=f"{_JAX}/issues/30050",
+)
+def platform(facts: Facts) -> Effect | None:
+    target = facts.target
+    if not target.on_gpu and not target.unrestricted:
+        devices = {"JAX_NUM_CPU_DEVICES": str(target.device_count)} if target.device_count > 1 else {}
+        return Effect(f"the task runs on {target}", env={"JAX_PLATFORMS": "cpu", **devices}, corrects=True)
+    if target.vendor not in _PLATFORMS:
+        return None
+    if facts.env.get("JAX_PLATFORMS", "").strip().startswith("cpu"):
+        return Effect(f"JAX_PLATFORMS keeps JAX on CPU, although the job has {target}. Unset it to use the GPU.")
+    name = _PLATFORMS[target.vendor]
+    why = f"unless it is told to use {name}, JAX answers a broken install with a warning and runs on CPU"
+    # An empty value is no choice of the user's.
+    return Effect(why, env={"JAX_PLATFORMS": f"{name},cpu"}, corrects=facts.env.get("JAX_PLATFORMS") == "")
+
+
+@rule(
+    when="CPU devices stand in for a card",
+    does="`GLIBC_TUNABLES=glibc.malloc.hugetlb=1`",
+    source="https://www.gnu.org/software/libc/manual/html_node/Memory-Allocation-Tunables.html",
+)
+def huge_pages(facts: Facts) -> Effect | None:
+    if not facts.target.cpu_fallback:
+        return None
+    why = "on CPU, XLA maps gigabytes of scratch memory anew at every step, and huge pages halve the kernel's time"
+    return Effect(why, env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
+
+
+@rule(
+    when="a card is below capability 8.0",
+    does="`--xla_gpu_enable_triton_gemm=false`",
+    source=f"{_JAX}/issues/26799",
+)
+def triton_gemm(facts: Facts) -> Effect | None:
+    if (card := facts.card(below=AMPERE)) is None:
+        return None
+    why = f"XLA's Triton matmuls need capability 8.0, which {named(card)} is below"
+    return Effect(why, xla_flags={"xla_gpu_enable_triton_gemm": "false"})
+
+
+@rule(
+    when="jax is 0.10.2 to 0.11.0, with a CUDA plugin, and `--xla_gpu_ftz` is not set",
+    does="adds `-nvptx-allow-ftz-atomics` to `--xla_backend_extra_options`, which is fatal on jaxlib 0.12",
+    source=f"{_JAX}/issues/38806",
+)
+def scatter_atomics(facts: Facts) -> Effect | None:
+    software = facts.software
+    versions = [software.version("jax"), software.version("jaxlib") or software.version("jax")]
+    if (
+        not all((0, 10, 2) <= version <= (0, 11, 0) for version in versions)
+        or not (software.version("jax-cuda12-plugin") or software.version("jax-cuda13-plugin"))
+        or xla_flags.settings(facts.xla_flags).get("--xla_gpu_ftz") == "true"
+    ):
+        return None
+    why = f"in jax {software.packages['jax']}, a float32 scatter-add is up to 2000 times slower without native atomics"
+    return Effect(why, xla_flags={"xla_backend_extra_options": "-nvptx-allow-ftz-atomics"}, relies_on=("jax",))
+
+
+@rule(
+    when="AlphaFold 3 is installed, and a card is 7.x",
+    does="`--xla_disable_hlo_passes=custom-kernel-fusion-rewriter`",
+    source="https://github.com/google-deepmind/alphafold3/issues/59",
+)
+def custom_kernel_fusion(facts: Facts) -> Effect | None:
+    if not facts.software.version("alphafold3") or (card := facts.card((7, 0), AMPERE)) is None:
+        return None
+    why = f"on {named(card)} this pass gives AlphaFold 3 wrong numbers, with no error"
+    return Effect(why, xla_flags={"xla_disable_hlo_passes": "custom-kernel-fusion-rewriter"})
+
+
+@rule(
+    when="jax is 0.4.31, on several nodes",
+    does="`--xla_gpu_shard_autotuning=false`",
+    source=f"{_JAX}/issues/22995",
+)
+def shard_autotuning(facts: Facts) -> Effect | None:
+    if facts.resources.nodes == 1 or facts.software.version("jax") != (0, 4, 31):
+        return None
+    why = "the processes of jax 0.4.31 fail to fetch each other's autotuning results"
+    return Effect(why, xla_flags={"xla_gpu_shard_autotuning": "false"}, relies_on=("jax",))
+
+
+@rule(
+    when="the card shares the host's memory, as a GB10 does",
+    does=f"`{_FRACTION}=0.5`",
+    source="https://github.com/marin-community/marin/pull/2142",
+)
+def unified_memory(facts: Facts) -> Effect | None:
+    card = next((card for card in facts.target.real_cards if card.unified_memory), None)
+    if card is None or facts.env.get(_OTHER_FRACTION):
+        return None
+    return Effect(f"{named(card)} shares the host's memory, of which JAX would take most", env={_FRACTION: "0.5"})
+
+
+@rule(
+    when=f"`{_OTHER_FRACTION}` is set",
+    does=f"`{_FRACTION}=` (empty)",
+    source=f"{_JAX}/blob/main/jaxlib/xla_client.py",
+)
+def memory_fraction(facts: Facts) -> Effect | None:
+    if not facts.env.get(_OTHER_FRACTION):
+        return None
+    why = f"lalamo sets {_FRACTION} if it is unset, and jaxlib refuses it together with {_OTHER_FRACTION}"
+    return Effect(why, env={_FRACTION: ""})
+
+
+@rule(
+    when="the card is AMD's",
+    does="`XLA_PYTHON_CLIENT_ALLOCATOR=default`",
+    source="https://github.com/openxla/xla/blob/main/xla/pjrt/gpu/se_gpu_pjrt_client.cc",
+)
+def rocm_allocator(facts: Facts) -> Effect | None:
+    if facts.target.vendor != Vendor.AMD:
+        return None
+    why = "lalamo asks for the cuda_async allocator, with which the ROCm backend does not start"
+    return Effect(why, env={"XLA_PYTHON_CLIENT_ALLOCATOR": "default"})

@@ -1,0 +1,124 @@
+"""The typed form of a spec's `rewrites` and `rules`."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from ..hardware.device import Family, Vendor
+from ..lane import setting
+from ..typed import unstructure
+
+# By dotted name, as in "lalamo.attention".
+type RewriteValues = dict[str, str | int | bool]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LalamoRewrites:
+    activation_dtype: Literal["float32", "bfloat16"] | None = setting("of activations and the KV cache", None)
+    attention: Literal["xla", "pallas"] | None = setting("the default attention kernel", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchRewrites:
+    matmul_tf32: bool | None = setting("TF32 in matmuls", None)
+    cudnn_tf32: bool | None = setting("TF32 in cuDNN", None)
+    fp16_reduction: bool | None = setting("reduced-precision reductions in float16 matmuls", None)
+    bf16_reduction: bool | None = setting("reduced-precision reductions in bfloat16 matmuls", None)
+    math_attention_reduction: bool | None = setting("reduced-precision reductions in math attention", None)
+    blas: Literal["cublas", "cublaslt", "hipblas", "ck"] | None = setting("the preferred BLAS library", None)
+    linalg: Literal["cusolver", "magma"] | None = setting("the preferred linear algebra library", None)
+    cufft_plan_cache_size: int | None = setting("plans that cuFFT keeps on each device", None, minimum=0)
+    flash_attention: bool | None = setting("the flash attention backend", None)
+    memory_efficient_attention: bool | None = setting("the memory-efficient attention backend", None)
+    math_attention: bool | None = setting("the math attention backend", None)
+    cudnn_attention: bool | None = setting("the cuDNN attention backend", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TritonRewrites:
+    allocator: bool | None = setting("give kernels scratch memory from PyTorch, in every thread", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewrites:
+    takes_dotted_keys = True
+
+    lalamo: LalamoRewrites = field(default_factory=LalamoRewrites)
+    torch: TorchRewrites = field(default_factory=TorchRewrites)
+    triton: TritonRewrites = field(default_factory=TritonRewrites)
+
+    def given(self) -> RewriteValues:
+        return {
+            f"{library}.{name}": value
+            for library, values in unstructure(self).items()
+            for name, value in values.items()
+            if value is not None
+        }
+
+
+@dataclass(frozen=True)
+class Range:
+    """Numbers or versions, written as pip writes them. A bare number means just that one."""
+
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        from packaging.specifiers import InvalidSpecifier, SpecifierSet  # Most specs have no range.
+
+        parts = [] if text.strip() == "*" else [part.strip() for part in text.split(",")]
+        written = ",".join(f"=={part}" if part[:1].isdigit() else part for part in parts)
+        try:
+            SpecifierSet(written)
+        except InvalidSpecifier:
+            raise ValueError(f'{text!r} is not a range. Write 7.5, "<8.0", ">=0.10.2,<0.12", "12.*" or "*".') from None
+        return cls(written or "*")
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __contains__(self, value: object) -> bool:
+        from packaging.specifiers import SpecifierSet
+        from packaging.version import InvalidVersion, Version
+
+        try:
+            return value is not None and SpecifierSet(self.text.strip("*") and self.text).contains(
+                Version(str(value)), prereleases=True
+            )
+        except InvalidVersion:
+            return self.text == "*"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Condition:
+    """All that is given must hold, and what concerns a card must hold for one card."""
+
+    card: tuple[str, ...] | str = ()
+    vendor: Vendor | None = None
+    family: Family | None = None
+    arch: tuple[str, ...] | str = ()
+    capability: Range | None = None
+    memory_mib: Range | None = None
+    multiprocessors: Range | None = None
+    shared_memory: Range | None = None
+    driver: Range | None = None
+    devices: Range | None = None
+    arm_host: bool | None = None
+    packages: dict[str, Range] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomRule:
+    why: str = setting("the reason, which plans show")
+    when: Condition = field(default_factory=Condition)
+    source: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    xla_flags: str = ""
+    rewrites: Rewrites = field(default_factory=Rewrites)
+    refuse: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleChoices:
+    disable: tuple[str, ...] = ()
+    add: dict[str, CustomRule] = field(default_factory=dict)

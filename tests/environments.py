@@ -1,5 +1,6 @@
 """Other Python environments, with real libraries and without the launcher. They are built once, under .tools."""
 
+import fcntl
 import hashlib
 import shutil
 import subprocess
@@ -13,14 +14,17 @@ UV = shutil.which("uv") or str(ROOT / ".tools/bin/uv")
 def _built(name, base, *installs):
     folder = ROOT / ".tools/environments" / name
     python, done = folder / "bin/python", folder / hashlib.sha256(repr(installs).encode()).hexdigest()
-    if not done.exists():
-        subprocess.run(
-            [UV, "venv", "--quiet", "--clear", "--seed", "--no-project", "--python", base, folder], check=True
-        )
-        for arguments in installs:
-            # pip, because it takes a CPU build of PyTorch where it is configured with one.
-            subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments], check=True)
-        done.touch()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not done.exists():
+            subprocess.run(
+                [UV, "venv", "--quiet", "--clear", "--seed", "--no-project", "--python", base, folder], check=True
+            )
+            for arguments in installs:
+                # pip, because it takes a CPU build of PyTorch where it is configured with one.
+                subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments], check=True)
+            done.touch()
     return python
 
 

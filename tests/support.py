@@ -112,9 +112,9 @@ class Workspace:
     def json(self, *arguments, status=0):
         return json.loads(self.launch(*arguments, "--json", status=status).stdout)
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, before=(), **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-        return subprocess.Popen([*LAUNCH, *map(str, arguments)], cwd=self.path, env=self.env, **options)
+        return subprocess.Popen([*before, *LAUNCH, *map(str, arguments)], cwd=self.path, env=self.env, **options)
 
     def finished(self, *run):
         return wait_until(lambda: (document := self.json("status", *run))["state"] != "running" and document)

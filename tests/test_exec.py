@@ -165,7 +165,7 @@ def test_the_manuals_examples(workspace):
     lines = subprocess.check_output(
         [sys.executable, "-c", script], env=workspace.env, cwd=workspace.path, text=True
     ).splitlines()
-    assert lines[0] == "('hopper',) True False" and "activations" in lines[2] and lines[-2:] == ["ieee", "False"]
+    assert lines[0] == "True True False" and "activations" in lines[2] and lines[-2:] == ["ieee", "False"]
     workspace.write("rules.yaml", "\n".join(doc_examples("rules.md", "yaml")))
     workspace.write("launch-site.yaml", doc_examples("cards.md", "yaml")[0])
     planned = json.loads(

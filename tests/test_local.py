@@ -1,10 +1,9 @@
 """The local backend: sharing the machine, detaching, and ending process trees."""
 
-import fcntl
 import os
 import pty
 import signal
-import termios
+import sys
 
 import psutil
 import pytest
@@ -82,20 +81,20 @@ def test_a_parents_mask_is_respected(sweep):
     assert "has 2 x Tesla T4" in sweep.launch("run", "spec.yaml", "--gpu", "t4:3", status=3).stderr
 
 
-def in_terminal(workspace, *arguments):
-    def take_terminal():
-        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        # The tests themselves may be running under nohup.
-        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+# A program of its own, since a preexec_fn would fork this process with JAX's threads. The tests may be under nohup.
+TAKE_TERMINAL = """
+import fcntl, os, signal, sys, termios
+fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 
+
+def in_terminal(workspace, *arguments):
     screen, terminal = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     process = workspace.start(
-        *arguments,
-        stdin=terminal,
-        stdout=terminal,
-        stderr=terminal,
-        start_new_session=True,
-        preexec_fn=take_terminal,
+        *arguments, before=[sys.executable, "-c", TAKE_TERMINAL], start_new_session=True, **streams
     )
     os.close(terminal)
     return process, screen

@@ -108,9 +108,21 @@ def test_every_mesh_trains_alike(shared, one_device):
 
 
 def test_without_the_mesh_rule_jax_fails(shared, one_device):
-    arguments = ["rules.disable=[mesh]", "--gpu", "t4:2", "--parallel", "tensor"]
-    shown = shared.launch("run", training_spec(shared, one_device), *arguments, status=1).stderr
+    """As a user's own training script starts. The lanes name every sharding, and get by without the rule."""
+    script = """
+        import sys
+        import lalamo, equinox, jax, optax
+        from lalamo.utils.sharding import ShardingConfig
+
+        model = lalamo.LanguageModel.load(sys.argv[1], ShardingConfig.tensor_parallel(jax.devices()))
+        jax.jit(optax.adam(1e-3).init)(equinox.filter(model.decoder, equinox.is_inexact_array))
+    """
+    command = ["python", str(shared.write("own.py", script)), by_id(one_device)["import"]["output"] + "/model"]
+    spec = {"resources": {"gpu": "t4:2", "cpu_fallback": True}, "steps": {"own": {"command": command}}}
+    shared.launch("run", shared.write("own.yaml", json.dumps(spec)))
+    shown = shared.launch("run", "own.yaml", "rules.disable=[mesh]", status=1).stderr
     assert "Length of device assignment 1 is not equal to the size of the mesh 2" in shown
+    assert "Fix: Leave the rule mesh on" in shown
 
 
 def test_prompts_in_bfloat16_under_an_h100s_settings(workspace, tiny_folder):

@@ -73,7 +73,11 @@ def _ask_hub(repo: str, revision: str, key: str) -> str:
 
     try:
         url = hub.hf_hub_url(repo, "config.json", revision=revision)
-        return str(hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS).commit_hash)
+        commit = str(hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS).commit_hash)
+        # Only a download by name records what the name stands for, which is needed when the hub is out of reach.
+        if commit not in str(hub.try_to_load_from_cache(repo, "config.json", revision=revision)):
+            hub.hf_hub_download(repo, "config.json", revision=revision)
+        return commit
     except Exception as error:  # The type of a network error depends on the hub client's version.
         if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
             raise LaneError(

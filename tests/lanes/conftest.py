@@ -7,12 +7,12 @@ import pytest
 from lalamo.modules import embedding, token_mixer
 from random_model import made_up_text
 
-from launcher.child.hooks import _launch_rewrites
+from launcher.child.hooks._launch_hooks import for_lalamo
 from launcher.lane import Context
 from launcher.plugins import load_lane
 
-_launch_rewrites._activation_dtype(embedding, "float32")
-_launch_rewrites._attention(token_mixer, "xla")
+for_lalamo._activation_dtype("float32", embedding)
+for_lalamo._attention("xla", token_mixer)
 
 
 @pytest.fixture(scope="session")

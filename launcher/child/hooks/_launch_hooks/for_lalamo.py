@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import Patches
 
-TESTED_WITH = "0.17.0"
+TESTED_WITH = "0.17.0 on jax 0.11 and 0.12"
 
 
 class _Replacing:
@@ -60,7 +60,9 @@ def _attention(value: str, module: Any) -> None:
 
 def _mesh(value: str, module: Any) -> None:
     """The mesh is known only once the job builds it. `jax.set_mesh` is per thread, so this sets what it overrides."""
-    jax, config, state = module.jax, module.ShardingConfig, sys.modules["jax._src.config"]
+    jax, config = module.jax, module.ShardingConfig
+    # It moved in jax 0.12.
+    state = sys.modules["jax._src.mesh" if hasattr(jax._src.mesh, "device_context") else "jax._src.config"]
     check, make_mesh = config.__post_init__, config._mesh
     set_abstract, set_concrete = state.abstract_mesh_context_manager.set_global, state.device_context.set_global
 

@@ -108,14 +108,14 @@ def test_every_mesh_trains_alike(shared, one_device):
 
 
 def test_without_the_mesh_rule_jax_fails(shared, one_device):
-    """As a user's own training script starts. The lanes name every sharding, and get by without the rule."""
+    """In a user's own script, which takes a gradient. The lanes name every sharding, and get by without the rule."""
     script = """
         import sys
-        import lalamo, equinox, jax, optax
+        import lalamo, equinox, jax
         from lalamo.utils.sharding import ShardingConfig
 
         model = lalamo.LanguageModel.load(sys.argv[1], ShardingConfig.tensor_parallel(jax.devices()))
-        jax.jit(optax.adam(1e-3).init)(equinox.filter(model.decoder, equinox.is_inexact_array))
+        equinox.filter_grad(lambda decoder: jax.tree.leaves(decoder)[0].astype("float32").sum())(model.decoder)
     """
     command = ["python", str(shared.write("own.py", script)), by_id(one_device)["import"]["output"] + "/model"]
     spec = {"resources": {"gpu": "t4:2", "cpu_fallback": True}, "steps": {"own": {"command": command}}}

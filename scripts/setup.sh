@@ -37,4 +37,4 @@ uv=$(find_uv)
 cuda=$(find_cuda_extra)
 [ -d "$root/.venv" ] || echo "Installing the project into $root/.venv${cuda:+, with the $cuda wheels}" >&2
 UV_PROJECT_ENVIRONMENT="$root/.venv" "$uv" sync --quiet --frozen --inexact --compile-bytecode --project "$root" \
-    --python "$(find_python)" --extra lanes ${cuda:+--extra "$cuda"} >&2
+    --python "$(find_python)" --extra lanes --extra slurm --extra modal ${cuda:+--extra "$cuda"} >&2

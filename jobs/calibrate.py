@@ -32,10 +32,12 @@ def run(settings: Settings, context: Context) -> Metrics:
     from .core.data import answered, batches, read_sequences
     from .core.mesh import batch_rows, device_sharding, put_batch
     from .core.model import load_model, place
+    from .core.nodes import join_nodes, leave_nodes
     from .core.provenance import fingerprint, write_provenance, write_seen
     from .core.sketch import empty_sums, sketch_step
     from .core.sketch_store import pack, save_sketch
 
+    join_nodes(context.node)
     model, data = load_model(settings.model), data_path(settings.data)
     sequences = read_sequences(data, model, settings.samples, settings.tokens)
     if len(sequences) < settings.samples:
@@ -58,7 +60,10 @@ def run(settings: Settings, context: Context) -> Metrics:
         sums = sketch_step(decoder, sums, *(put_batch(sharding, array, rows) for array in arrays), settings.seed)
         next(iter(sums.values())).input.block_until_ready()
 
-    save_sketch({path: [pack(total) / len(samples) for total in sums.pop(path)] for path in list(sums)}, context.output)
+    sketch = {path: [pack(total) / len(samples) for total in sums.pop(path)] for path in list(sums)}
+    if not leave_nodes(context.node):
+        return {}
+    save_sketch(sketch, context.output)
     counts = {"samples": len(samples), "tokens": int(sequences.lengths.sum())}
     write_provenance(context.output, "yaqa.calibrate", settings, sources=[data], counts=counts)
     write_seen(context.output, fingerprint(sequences))
@@ -91,5 +96,6 @@ LANE = Lane(
     prepare=prepare,
     run=run,
     merge=merge,
+    spans_nodes=True,
     packages=PACKAGES,
 )

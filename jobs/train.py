@@ -35,9 +35,11 @@ def run(settings: Settings, context: Context) -> Metrics:
     from .core.distill import Schedule
     from .core.mesh import device_sharding
     from .core.model import load_model, size_mib, vocabulary_digest
+    from .core.nodes import join_nodes, leave_nodes, on_any_node
     from .core.publish import publish_model
     from .core.trainer import Trainer, batch_samples
 
+    join_nodes(context.node)
     model = load_model(settings.model)
     dataset = Dataset(settings.data, vocabulary_digest(model))
     trainer = Trainer(model, device_sharding(context.parallel), settings.seed)
@@ -59,14 +61,18 @@ def run(settings: Settings, context: Context) -> Metrics:
             losses.append(loss)
             print(f"step {step + 1}: KL {loss:.5f}")
             context.progress("training", step + 1, settings.steps)
-            stopping = stop.is_set()
-            if stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds:
+            if stopping := on_any_node(stop.is_set()):
+                stop.set()
+            if context.node.index == 0 and (stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds):
                 save_checkpoint(checkpoint, trainer.state, losses)
                 saved_at = time.monotonic()
             if stopping:
                 break
 
-    folder = publish_model(trainer.model(), context.output, "qad.train", settings, settings.model, settings.data)
+    trained = trainer.model()
+    if not leave_nodes(context.node):
+        return {}
+    folder = publish_model(trained, context.output, "qad.train", settings, settings.model, settings.data)
     (context.output / "losses.json").write_text(json.dumps(losses))
     checkpoint.unlink(missing_ok=True)
     return {"steps": len(losses), "train_kl": fmean(losses[-max(1, len(losses) // 10) :]), "size_mib": size_mib(folder)}
@@ -77,5 +83,6 @@ LANE = Lane(
     settings=Settings,
     prepare=prepare,
     run=run,
+    spans_nodes=True,
     packages=(*PACKAGES, "optax"),
 )

@@ -65,6 +65,8 @@ class Context:
 
     output: Path
     shard: Shard = Shard()
+    # This process among those of a task on several nodes. They share `output`, and only the first may write there.
+    node: Shard = Shard()
     parallel: str = "replicated"
     attempt: int = 1
     progress: Callable[[str, int, int], None] = _ignore_progress
@@ -102,5 +104,7 @@ class Lane[Settings]:
     prepare: Callable[[Settings], Settings] | None = None
     # Combines the outputs of the shards, in order. A lane without it cannot be sharded.
     merge: Callable[[Settings, Sequence[Path], Context], Metrics] | None = None
+    # It can run as one process on each of several nodes. Any other lane gets one node, whatever the spec asks for.
+    spans_nodes: bool = False
     # Distributions that must be installed. Their versions are part of the cache key.
     packages: tuple[str, ...] = ()

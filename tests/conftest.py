@@ -7,6 +7,8 @@ import environments
 import pytest
 from hypothesis import settings
 from random_model import TINY, write_random_model
+from sites import Site
+from slurm_cluster import running_cluster
 from support import Workspace
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -40,3 +42,25 @@ def torch_python():
 @pytest.fixture(scope="session")
 def old_jax_python():
     return environments.old_jax()
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with running_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(workspace, cluster):
+    workspace.env |= cluster.env
+    yield Site(workspace, "slurm", cluster)
+    cluster.drain()
+
+
+@pytest.fixture
+def modal(workspace, tmp_path_factory):
+    from modal_server import modal_for
+
+    with modal_for(workspace, tmp_path_factory.mktemp("modal") / "server") as service:
+        yield Site(workspace, "modal", service, mount=str(service.volume))
+        workspace.cancel_all()

@@ -18,7 +18,20 @@ LAUNCH = [sys.executable, "-P", "-m", "launcher"]
 T4 = "Tesla T4, 15360 MiB, 7.5"
 H100 = "NVIDIA H100 80GB HBM3, 81559 MiB, 9.0"
 
-_NOT_INHERITED = ("JAX_", "XLA_", "LAUNCH_", "UZU_", "CUDA_", "FLA_", "TRITON_", "PYTHONPATH", "LD_LIBRARY_PATH")
+_NOT_INHERITED = (
+    "JAX_",
+    "XLA_",
+    "LAUNCH_",
+    "UZU_",
+    "CUDA_",
+    "FLA_",
+    "TRITON_",
+    "PYTHONPATH",
+    "LD_LIBRARY_PATH",
+    "SLURM",
+    "SBATCH_",
+    "MODAL_",
+)
 
 
 def doc_examples(page, language):
@@ -51,25 +64,29 @@ def states(document):
 
 class Workspace:
     def __init__(self, path):
-        self.path = path
+        self.path, self._cancelled = path, set()
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         search_path = os.pathsep.join([str(path / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
         self.env |= {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(path), "PATH": search_path}
-        # Neither the real cards nor the user's own site file may reach a test.
+        # No test may reach the real cards, or the user's own site file, cluster or Modal account.
         self.env |= {"LAUNCH_NVML": "0", "XDG_CONFIG_HOME": str(path / "config")}
+        self.env |= {"SLURM_CONF": os.devnull, "MODAL_CONFIG_PATH": str(path / "no-modal.toml")}
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
-        from launcher.backends.local import LocalBackend
+        self.cancel_all()
+
+    def cancel_all(self):
         from launcher.store.home import Home
         from launcher.store.runs import Run, run_ids
 
         home = Home(self.path / ".launch")
-        for run_id in run_ids(home):
-            if LocalBackend().is_active(Run(home, run_id)):
-                self.launch("cancel", run_id)
+        for run in (Run(home, run_id) for run_id in run_ids(home)):
+            if run.id not in self._cancelled and any(run.status(task_id).state.is_active for task_id in run.tasks):
+                self._cancelled.add(run.id)
+                self.start("cancel", run.id).communicate(timeout=120)
 
     def write(self, name, text):
         path = self.path / name

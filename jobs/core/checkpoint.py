@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from launcher.lane import LaneError
 
 from .files import save_arrays
+from .mesh import put
 
 FORMAT = 1
 
@@ -31,7 +32,7 @@ def load_checkpoint[State](path: Path, like: State) -> tuple[State, list[float]]
             def read(keys: Any, leaf: jax.Array) -> jax.Array:
                 sharding = leaf.sharding
                 leaf.delete()
-                return jax.device_put(file.get_tensor(jax.tree_util.keystr(keys)), sharding)
+                return put(file.get_tensor(jax.tree_util.keystr(keys)), sharding)
 
             return jax.tree.map_with_path(read, like), json.loads(metadata["losses"])
     except SafetensorError as error:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jaxtyping import Array
 from lalamo.utils.sharding import LogicalAxis, ShardingConfig
 
@@ -23,7 +24,7 @@ def device_sharding(parallel: str) -> ShardingConfig:
 @contextmanager
 def on_host() -> Iterator[ShardingConfig]:
     # lalamo cannot load or save int4 zero points outside a mesh, even on one device.
-    sharding = ShardingConfig.replicated(jax.devices("cpu")[:1])
+    sharding = ShardingConfig.replicated(jax.local_devices(backend="cpu")[:1])
     with jax.set_mesh(sharding.mesh):
         yield sharding
 
@@ -38,11 +39,22 @@ def batch_rows(sharding: ShardingConfig, batch_size: int) -> int:
     return batch_size + -batch_size % axis_size(sharding, LogicalAxis.BATCH)
 
 
+def put(array: np.ndarray, sharding: jax.sharding.Sharding) -> Array:
+    """Every node has the whole array. `device_put` would send it between them to make sure."""
+    if sharding.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+
+def to_host(array: Array) -> np.ndarray:
+    return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
+
+
 def put_batch(sharding: ShardingConfig, array: np.ndarray, rows: int) -> Array:
     """Pads with rows of zeros, which have length zero and so count for nothing."""
     padded = np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1))
-    return jax.device_put(padded, sharding.resolve_sharding((LogicalAxis.BATCH,) + (None,) * (array.ndim - 1)))
+    return put(padded, sharding.resolve_sharding((LogicalAxis.BATCH,) + (None,) * (array.ndim - 1)))
 
 
 def put_replicated(sharding: ShardingConfig, array: np.ndarray) -> Array:
-    return jax.device_put(array, sharding.make_sharding((None,) * array.ndim))
+    return put(array, sharding.make_sharding((None,) * array.ndim))

@@ -21,7 +21,7 @@ from launcher.lane import LaneError
 from ..inputs.models import ModelSource, is_lalamo_folder, model_folder
 from . import huggingface
 from .forward import activation_dtype
-from .mesh import on_host
+from .mesh import on_host, put
 
 # The path of a matrix from the decoder, in lalamo's spelling: (".transformer", ".layers", "[0]", ...).
 type LayerPath = tuple[str, ...]
@@ -127,4 +127,4 @@ def place(decoder: Decoder, sharding: ShardingConfig, without: Collection[LayerP
 
 def _put(array: np.ndarray, slot: jax.ShapeDtypeStruct, path: LayerPath) -> jax.Array:
     assert array.shape == slot.shape, f"{layer_name(path)} has shape {array.shape}, and its config says {slot.shape}"
-    return jax.device_put(array.astype(slot.dtype, copy=False), slot.sharding)
+    return put(array.astype(slot.dtype, copy=False), slot.sharding)

@@ -12,7 +12,7 @@ from lalamo.modules import Decoder, DecoderForwardPassConfig, ForwardPassMode
 from lalamo.modules.token_mixer import State
 
 from .forward import activation_dtype, hidden_states, keychain, log_probabilities, map_chunks
-from .mesh import batch_rows, put_batch
+from .mesh import batch_rows, put_batch, to_host
 from .sequences import Sequences
 
 
@@ -63,7 +63,7 @@ def decode_step(
 def score(decoder: Decoder, batch: Sequences, batch_size: int, top_k: int) -> Targets:
     sharding = decoder.sharding_config
     targets = target_step(decoder, put_batch(sharding, batch.tokens, batch_rows(sharding, batch_size)), top_k=top_k)
-    return Targets(*(np.asarray(array)[: len(batch)] for array in targets))
+    return Targets(*(to_host(array)[: len(batch)] for array in targets))
 
 
 def roll_out(
@@ -97,7 +97,7 @@ def roll_out(
             put_batch(sharding, np.full_like(column, position), rows),
             top_k=sampling.top_k,
         )
-        step = Targets(*(np.asarray(array)[: len(batch)] for array in step))
+        step = Targets(*(to_host(array)[: len(batch)] for array in step))
         steps.append(step)
         for row in np.flatnonzero(writing & (lengths == position + 1)):
             log_probs = step.top_log_probs[row, 0]

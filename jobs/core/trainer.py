@@ -12,7 +12,7 @@ from launcher.lane import LaneError
 
 from .dataset_store import Dataset
 from .distill import Batch, Frozen, Master, initial_master, initial_state, round_master, storable_scales, train_step
-from .mesh import batch_rows, put_batch, put_replicated
+from .mesh import batch_rows, put, put_batch, put_replicated
 from .model import LayerPath, linear_layers, place, with_layers
 from .packing import Quantized, from_lalamo, to_lalamo
 
@@ -46,14 +46,14 @@ class Trainer:
         self.state = initial_state(masters)
 
     def _place(self, master: Master, quantized: Quantized, *, is_sharded: bool) -> tuple[Master, Frozen]:
-        def put(array: Any) -> jax.Array:
+        def put_rows(array: Any) -> jax.Array:
             axes = (LogicalAxis.MATRIX if is_sharded else None, *[None] * (array.ndim - 1))
-            return jax.device_put(np.asarray(array, np.float32), self._sharding.resolve_sharding(axes))
+            return put(np.asarray(array, np.float32), self._sharding.resolve_sharding(axes))
 
         _, scales, zero_points = quantized.rounded
         signs = jax.tree.map(lambda array: put_replicated(self._sharding, array), quantized.signs)
-        frozen = Frozen(put(scales), put(zero_points), signs, quantized.grid, is_sharded)
-        return Master(*map(put, master)), frozen
+        frozen = Frozen(put_rows(scales), put_rows(zero_points), signs, quantized.grid, is_sharded)
+        return Master(*map(put_rows, master)), frozen
 
     def step(self, dataset: Dataset, samples: np.ndarray, rates: tuple[float, float]) -> float:
         sequences = dataset.sequences(samples)

@@ -1,22 +1,70 @@
 """Where tasks run. A backend is a subclass of `Backend` with an entry point in the group `launcher.backends`."""
 
+import os
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, ClassVar
 
+from .. import site
+from ..errors import BadValue, LaunchError, suggest
 from ..hardware.target import Target
-from ..plugins import BACKENDS, load
-from ..spec.schema import Resources
+from ..plugins import BACKENDS, installed, load
+from ..spec.schema import Resources, Task
+from ..store.files import try_lock
+from ..store.records import Cause, TaskStatus
 from ..store.runs import Run
+from ..typed import structure
+
+_CLAIM_TRIES = 20
+
+
+@dataclass(frozen=True)
+class NoSettings:
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activity:
+    # Whether anything may still change the run's statuses.
+    is_active: bool
+    # Tasks that nothing will run any more, and what to say of one that is unfinished.
+    ended: Mapping[str, tuple[Cause, str]] = field(default_factory=dict)
+    # Why a task is in the queue.
+    waiting: Mapping[str, str] = field(default_factory=dict)
+    # The backend did not answer, so the statuses may be stale.
+    problem: str | None = None
 
 
 class Backend(ABC):
+    # A dataclass, for the keys of a site that uses this backend.
+    settings_type: ClassVar[type] = NoSettings
+    # Jobs start later and elsewhere, so their code is copied at submit.
+    is_remote: ClassVar[bool] = False
+    # Jobs see this machine's files, the state folder among them.
+    shares_files: ClassVar[bool] = True
+
+    def __init__(self, name: str, settings: Any) -> None:
+        self.name = name
+        self.settings = settings
+
+    def inherited(self) -> Mapping[str, str]:
+        """The environment that a job gets from the submitter."""
+        return os.environ
+
+    def has_secret(self, name: str) -> bool:
+        return bool(os.environ.get(name))
+
     @abstractmethod
     def target(self, resources: Resources) -> Target:
         """What a task would run on. Raises `Refusal` where there is no such thing."""
 
     @abstractmethod
-    def request(self, resources: Resources, target: Target) -> str:
-        """What would be reserved for it, for `plan` to show."""
+    def requests(self, tasks: Sequence[Task]) -> dict[str, str]:
+        """By task id, what would be asked for, for `plan` to show."""
 
     @abstractmethod
     def notes(self, resources: Resources) -> list[str]:
@@ -27,13 +75,68 @@ class Backend(ABC):
         """Claims the run, so that the block can write its records, and then starts its pending tasks."""
 
     @abstractmethod
-    def is_active(self, run: Run) -> bool:
-        """Whether anything may still change the run's statuses."""
+    def poll(self, run: Run, unfinished: Collection[str]) -> Activity:
+        """Called often, and before the statuses are read, which it brings up to date if they are kept elsewhere."""
 
     @abstractmethod
     def cancel(self, run: Run) -> None:
-        """Asks for the run to stop, and returns at once."""
+        """Asks for the run to stop, and does not wait for that."""
+
+    def fetch_logs(self, run: Run, task_ids: Collection[str]) -> None:  # noqa: B027 (most backends share files)
+        """Brings these logs up to date in the state folder."""
+
+    def fetch_output(self, run: Run, status: TaskStatus) -> None:  # noqa: B027
+        """Brings a finished task's output into the state folder."""
 
 
-def load_backend(name: str) -> Backend:
-    return load(BACKENDS, name)()
+def choose_backend(name: str) -> Backend:
+    """`name` is a site of the site file, or a backend with its default settings."""
+    with site.section("sites") as given:
+        sites = structure(dict[str, dict[str, Any]], given, ("sites",))
+        if name not in sites and name not in installed(BACKENDS):
+            raise LaunchError(
+                f"--on: there is no backend or site {name!r}. {suggest(name, [*installed(BACKENDS), *sites])}"
+            )
+        settings = dict(sites.get(name, {}))
+        kind = settings.pop("backend", name)
+        if not isinstance(kind, str) or kind not in installed(BACKENDS):
+            raise BadValue(("sites", name, "backend"), f"name a backend. {suggest(str(kind), installed(BACKENDS))}")
+        return _build(kind, settings, name)
+
+
+def backend_of(run: Run) -> Backend:
+    """With the settings that the run was submitted with."""
+    return _build(run.record.backend, run.record.site, run.record.backend)
+
+
+def _build(kind: str, settings: Mapping[str, Any], site_name: str) -> Backend:
+    backend = load(BACKENDS, kind)
+    return backend(kind, structure(backend.settings_type, settings, ("sites", site_name)))
+
+
+def _lock_path(run: Run) -> Path:
+    return run.folder / "supervisor.lock"
+
+
+def claim(run: Run) -> IO[bytes]:
+    # `is_claimed` holds the lock for an instant, so one refusal proves nothing.
+    for _ in range(_CLAIM_TRIES):
+        if lock := try_lock(_lock_path(run)):
+            return lock
+        time.sleep(0.02)
+    raise still_running(run)
+
+
+def is_claimed(run: Run) -> bool:
+    if not _lock_path(run).exists():
+        return False
+    lock = try_lock(_lock_path(run), shared=True)
+    if lock is not None:
+        lock.close()
+    return lock is None
+
+
+def still_running(run: Run) -> LaunchError:
+    return LaunchError(
+        f"run {run.id} is still running. Follow it with `launch logs -f`, or stop it with `launch cancel`."
+    )

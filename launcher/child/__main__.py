@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import BadValue
@@ -49,11 +50,14 @@ def run_lane(call: LaneCall) -> int:
     context = Context(
         output=output,
         shard=call.shard,
+        node=call.node,
         parallel=call.parallel,
         attempt=call.attempt,
         progress=_ProgressFile(Path(call.progress_file)),
         warn=warn,
     )
+    if call.node.index > 0:
+        context = replace(context, progress=lambda *_: None, warn=lambda _: None)
     lane, key = load_lane(call.lane), ("steps", call.step, "with")
     try:
         settings = structure(lane.settings, call.settings, key)
@@ -68,7 +72,8 @@ def run_lane(call: LaneCall) -> int:
     except BadValue as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    (output / METRICS_FILE).write_text(json.dumps(dict(metrics or {}), default=float))
+    if call.node.index == 0:
+        (output / METRICS_FILE).write_text(json.dumps(dict(metrics or {}), default=float))
     return 0
 
 

@@ -20,6 +20,7 @@ class LaneCall:
     attempt: int
     parallel: str
     shard: Shard
+    node: Shard
     # The shards' outputs, if the call is to merge them.
     merges: tuple[str, ...]
 

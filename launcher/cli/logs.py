@@ -1,14 +1,10 @@
-import re
 import sys
 from pathlib import Path
 
 import click
 
-from ..errors import LaunchError, suggest
-from ..store.home import Home
 from ..store.logs import tail
-from ..store.runs import Run
-from .options import json_option, run_argument
+from .options import chosen_tasks, json_option, run_argument, task_argument
 from .report import describe_task
 from .text import label, print_json, say
 from .view import RunView
@@ -20,7 +16,7 @@ _JSON_LINES = 200
 
 @click.command()
 @run_argument
-@click.argument("task", metavar="[TASK]", required=False)
+@task_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the tasks end.")
 @json_option
 def logs(run_id: str | None, task: str | None, follow: bool, as_json: bool) -> None:
@@ -28,18 +24,12 @@ def logs(run_id: str | None, task: str | None, follow: bool, as_json: bool) -> N
 
     Example: launch logs train -f
     """
-    if task is None and run_id is not None and not re.match(r"\d{8}-", run_id):
-        run_id, task = None, run_id
-    view = RunView(Run.find(Home.find(), run_id))
-    run = view.run
-    chosen = [each for each in run.record.tasks if task is None or f"{each.id}.".startswith(f"{task}.")]
-    if not chosen:
-        steps = dict.fromkeys(each.step for each in run.record.tasks)
-        raise LaunchError(f"run {run.id} has no step or task {task!r}. {suggest(str(task), steps)}")
-
+    run, chosen = chosen_tasks(run_id, task)
+    view = RunView(run)
     printer = _Printer(headings=len(chosen) > 1)
     unfinished = chosen
     for _ in pauses():
+        view.backend.fetch_logs(run, [each.id for each in unfinished])
         for each in [] if as_json else unfinished:
             printer.print_new(label(each), run.log(each.id))
         unfinished = [each for each in unfinished if view.statuses[each.id].state.is_active]

@@ -1,5 +1,6 @@
 """Arguments that several verbs share."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,13 +10,28 @@ from typing import Any
 
 import click
 
-from ..errors import BadValue, Key, LaunchError
+from ..errors import BadValue, Key, LaunchError, suggest
 from ..hardware.target import GpuRequest, UnknownCard
-from ..spec.schema import Options, Parallel
+from ..spec.schema import Options, Parallel, Task
+from ..store.home import Home
+from ..store.runs import Run
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout.")
 detach_option = click.option("--detach", is_flag=True, help="Return at once. The run outlives this terminal.")
 run_argument = click.argument("run_id", metavar="[RUN]", required=False)
+task_argument = click.argument("task", metavar="[TASK]", required=False)
+
+
+def chosen_tasks(run_id: str | None, name: str | None) -> tuple[Run, list[Task]]:
+    """One argument alone is a step or task, unless it looks like a run's id."""
+    if name is None and run_id is not None and not re.match(r"\d{8}-", run_id):
+        run_id, name = None, run_id
+    run = Run.find(Home.find(), run_id)
+    chosen = [task for task in run.record.tasks if name is None or f"{task.id}.".startswith(f"{name}.")]
+    if not chosen:
+        steps = dict.fromkeys(task.step for task in run.record.tasks)
+        raise LaunchError(f"run {run.id} has no step or task {name!r}. {suggest(str(name), steps)}")
+    return run, chosen
 
 
 def _parse_gpu(context: click.Context, parameter: click.Parameter, text: str | None) -> GpuRequest | None:
@@ -42,7 +58,9 @@ job_arguments = _all_of(
     click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1),
     _gpu_option,
     _parallel_option,
-    click.option("--on", "backend", metavar="BACKEND", default="local", show_default=True, help="Where to run."),
+    click.option(
+        "--on", "backend", metavar="WHERE", default="local", show_default=True, help="local, slurm, modal or a site."
+    ),
 )
 command_options = _all_of(
     _gpu_option,

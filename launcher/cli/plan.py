@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ..backends import Backend, load_backend
+from ..backends import choose_backend
 from .changes import plan_document, plan_lines, warn
 from .options import job_arguments, json_option
 from .planning import PlannedTask, backend_notes, plan_spec, raise_refusal
@@ -20,7 +20,7 @@ def plan(spec: Path, backend: str, as_json: bool, **choices: Any) -> None:
 
     Example: launch plan configs/qad.yaml --gpu t4
     """
-    chosen = load_backend(backend)
+    chosen = choose_backend(backend)
     job = plan_spec(spec, backend=chosen, **choices)
     raise_refusal(job.tasks, need_hardware=False)
     for problem in dict.fromkeys(planned.unavailable for planned in job.tasks if planned.unavailable):
@@ -28,8 +28,9 @@ def plan(spec: Path, backend: str, as_json: bool, **choices: Any) -> None:
     for note in backend_notes(job.tasks, chosen):
         say(f"note: {note}")
     warn(planned.plan for planned in job.tasks)
+    requests = chosen.requests([planned.task for planned in job.tasks if planned.hit is None])
     if as_json:
-        print_json({"name": job.name, "tasks": [_document(planned, chosen) for planned in job.tasks]})
+        print_json({"name": job.name, "tasks": [_document(planned, requests) for planned in job.tasks]})
         return
     rows = (
         (
@@ -45,13 +46,12 @@ def plan(spec: Path, backend: str, as_json: bool, **choices: Any) -> None:
     steps_by_changes: dict[str, dict[str, None]] = {}
     for planned in job.tasks:
         step = f"{planned.task.step} (merge)" if planned.task.merges else planned.task.step
-        request = chosen.request(planned.task.options.resources, planned.plan.target)
-        steps_by_changes.setdefault(plan_lines(planned.plan, request), {})[step] = None
+        steps_by_changes.setdefault(plan_lines(planned.plan, requests.get(planned.task.id)), {})[step] = None
     for changes, steps in steps_by_changes.items():
         click.echo(f"\n{', '.join(steps)}\n{changes}")
 
 
-def _document(planned: PlannedTask, backend: Backend) -> dict[str, Any]:
+def _document(planned: PlannedTask, requests: dict[str, str]) -> dict[str, Any]:
     task, plan = planned.task, planned.plan
     return describe_task(task) | {
         "cached": planned.hit is not None,
@@ -59,6 +59,7 @@ def _document(planned: PlannedTask, backend: Backend) -> dict[str, Any]:
         "lane": task.lane,
         "settings": task.settings,
         "command": task.command or None,
-        "request": backend.request(task.options.resources, plan.target),
+        "request": requests.get(task.id),
+        "secrets": task.options.secrets,
         **plan_document(plan),
     }

@@ -1,5 +1,6 @@
 """The stages that `run`, `plan` and `resume` share: from a spec to tasks, and from tasks to plans and cache hits."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..backends import Backend
-from ..errors import BadValue, Refusal
+from ..errors import BadValue, LaunchError, Refusal
 from ..hardware.interpreter import find_interpreter
 from ..hardware.software import Software
 from ..hardware.target import GpuRequest, UnknownCard, catalog_target
@@ -22,7 +23,11 @@ from ..store import cache
 from ..store.digests import Digests
 from ..store.home import Home
 from ..store.records import TaskStatus
+from ..typed import unstructure
 from .options import blame_card
+
+# A shorter value is likely to be in a spec by chance.
+_SHORTEST_SECRET = 6
 
 type _Planned = tuple[Plan, Software, str | None]
 
@@ -50,34 +55,36 @@ def plan_spec(
     job = build_job(document, Flags(gpu=gpu, parallel=parallel))
     tasks = [replace(task, options=with_site_rules(task.options)) for task in job.tasks]
     with document.locating_errors():
-        return PlannedJob(job.name, plan_tasks(tasks, backend, Home.find(), str(Path.cwd()), {}, gpu))
+        _check_no_secret_is_written(tasks)
+        home = Home.find() if backend.shares_files else None
+        return PlannedJob(job.name, plan_tasks(tasks, backend, home, str(Path.cwd()), {}, gpu))
 
 
 def plan_tasks(
     tasks: Sequence[Task],
     backend: Backend,
-    home: Home,
+    home: Home | None,
     directory: str,
     known_keys: Mapping[str, str],
     gpu_flag: GpuRequest | None = None,
 ) -> list[PlannedTask]:
-    """A task that reads an uncached output has no key yet, and its worker looks it up."""
-    keys, digests, planned = dict(known_keys), Digests(home), []
+    """With no `home`, or where a task reads an uncached output, it is the worker that looks in the cache."""
+    keys, digests, planned, inherited = dict(known_keys), Digests(home or Home.find()), [], backend.inherited()
     # A sweep's tasks mostly share their options and their program.
     plans: dict[tuple[str, object], _Planned] = {}
     checked = set()
     for task in tasks:
         with _blaming_step(task, gpu_flag):
-            interpreter = None if task.lane else find_interpreter(task.command, os.environ | task.options.env)
+            interpreter = None if task.lane else find_interpreter(task.command, {**inherited, **task.options.env})
             if (kind := (repr(task.options), (task.lane is None, interpreter))) not in plans:
                 plans[kind] = _plan(task, backend)
             (plan, software, unavailable), hit = plans[kind], None
-            if task.cache and all(task_id in keys for task_id in (*task.inputs.values(), *task.merges)):
+            if home and task.cache and all(task_id in keys for task_id in (*task.inputs.values(), *task.merges)):
                 keys[task.id] = cache.cache_key(task, plan, keys, directory, digests)
                 hit = cache.lookup(home, keys[task.id], TaskStatus(plan=plan))
             if hit is None and kind not in checked:
                 checked.add(kind)
-                check_flags(plan, task.options, software, os.environ)
+                check_flags(plan, task.options, software, inherited)
         planned.append(PlannedTask(task, plan, hit, unavailable))
     return planned
 
@@ -88,8 +95,10 @@ def _plan(task: Task, backend: Backend) -> _Planned:
         target = backend.target(resources)
     except Refusal as refusal:
         target, unavailable = catalog_target(resources.gpu), str(refusal)
-    software = task_software(task, target, os.environ)
-    return plan_here(task.options, target, software, os.environ), software, unavailable
+    inherited = backend.inherited()
+    # Where the job has files of its own, only a lane's packages are known to be the same as here.
+    software = task_software(task, target, inherited) if task.lane or backend.shares_files else Software()
+    return plan_here(task.options, target, software, inherited), software, unavailable
 
 
 @contextmanager
@@ -107,6 +116,24 @@ def raise_refusal(tasks: Sequence[PlannedTask], *, need_hardware: bool) -> None:
         raise_refusals(planned.plan, f"step {planned.task.step}")
         if need_hardware and planned.unavailable:
             raise Refusal(f"step {planned.task.step}: {planned.unavailable}")
+
+
+def _check_no_secret_is_written(tasks: Sequence[Task]) -> None:
+    values = {name: os.environ.get(name, "") for task in tasks for name in task.options.secrets}
+    for name, value in values.items():
+        for task in tasks if len(value) >= _SHORTEST_SECRET else ():
+            if json.dumps(value)[1:-1] in json.dumps(unstructure(task)):
+                raise BadValue(
+                    ("steps", task.step),
+                    f"this step holds the value of the secret {name}, which would be recorded. Let it read ${name}.",
+                )
+
+
+def require_secrets(tasks: Sequence[PlannedTask], backend: Backend) -> None:
+    for planned in tasks:
+        for name in planned.task.options.secrets if planned.hit is None else ():
+            if not backend.has_secret(name):
+                raise LaunchError(f"step {planned.task.step}: secrets: {name} is not set. Export it, and run again.")
 
 
 def backend_notes(tasks: Sequence[PlannedTask], backend: Backend) -> list[str]:

@@ -11,6 +11,7 @@ from ..spec.schema import Task
 from ..store.logs import tail
 from ..store.records import State, TaskStatus
 from ..typed import unstructure
+from .changes import plan_document
 from .text import clock, label, print_json, printable, say, show, table
 from .view import RunView
 
@@ -68,9 +69,19 @@ def _task_documents(view: RunView) -> list[dict[str, Any]]:
             "target": status.plan and str(status.plan.target),
             "cpu_fallback": bool(status.plan and status.plan.target.cpu_fallback),
             "rewrites": status.plan.rewrites if status.plan else {},
+            "plans": _both_plans(view, task_id),
         }
         for task_id, status in view.statuses.items()
     ]
+
+
+def _both_plans(view: RunView, task_id: str) -> dict[str, Any] | None:
+    """None unless the worker found something else than the submitter had planned for."""
+    plans = {"submitted": view.run.submitted_plan(task_id), "actual": view.statuses[task_id].plan}
+    outcomes = [(str(plan.target), plan.env, plan.rewrites) for plan in plans.values() if plan]
+    if len(outcomes) < 2 or outcomes[0] == outcomes[1]:
+        return None
+    return {name: plan_document(plan) for name, plan in plans.items() if plan}
 
 
 def _heading(view: RunView) -> str:
@@ -109,6 +120,8 @@ def _models(view: RunView) -> str:
     tasks = view.run.tasks
     outputs = {task_id: output for task_id, status in view.statuses.items() if (output := view.run.output(status))}
     models = {task_id: output / "model" for task_id, output in outputs.items() if (output / "model").is_dir()}
+    if not all(output.is_dir() for output in outputs.values()) and not view.backend.shares_files:
+        return f"`launch fetch {view.run.id}` brings the outputs here."
     last_step = next((tasks[task_id].step for task_id in reversed(models)), None)
     return "\n".join(
         f"Model from {label(tasks[task_id])}: {path}"
@@ -121,7 +134,14 @@ def _explain_trouble(view: RunView) -> None:
     for task_id, status in view.statuses.items():
         for warning in status.warnings:
             say(printable(f"warning: {task_id}: {warning}"))
+    differing = (plans for task_id in view.statuses if (plans := _both_plans(view, task_id)))
+    for submitted, actual in dict.fromkeys(
+        (each["submitted"]["target"], each["actual"]["target"]) for each in differing
+    ):
+        if submitted != actual:
+            say(printable(f"note: planned for {submitted}, and again for {actual}, which the job got."))
     failed = [task_id for task_id, status in view.statuses.items() if status.state == State.FAILED]
+    view.backend.fetch_logs(view.run, failed[:_MOST_FAILURES_SHOWN])
     for task_id in failed[:_MOST_FAILURES_SHOWN]:
         log = view.run.log(task_id)
         say(f"\n{label(view.run.tasks[task_id])} failed: {printable(str(view.statuses[task_id].detail))}")

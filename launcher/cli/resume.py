@@ -1,10 +1,10 @@
 import click
 
-from ..backends import load_backend
+from ..backends import backend_of
 from ..store.home import Home
 from ..store.runs import Run
 from .options import detach_option, json_option, run_argument
-from .planning import plan_tasks, raise_refusal
+from .planning import plan_tasks, raise_refusal, require_secrets
 from .watch import announce, follow, record_start, stop_requests
 
 
@@ -18,18 +18,21 @@ def resume(run_id: str | None, detach: bool, as_json: bool) -> int:
     Example: launch resume
     """
     run = Run.find(Home.find(), run_id)
-    backend = load_backend(run.record.backend)
+    backend = backend_of(run)
     with stop_requests(detach=detach) as stops:
         with backend.submitting(run):
             statuses = {task_id: run.status(task_id) for task_id in run.tasks}
             kept = {
                 task_id: status
                 for task_id, status in statuses.items()
-                if (output := run.output(status)) and output.is_dir()
+                if (output := run.output(status)) and (output.is_dir() or not backend.shares_files)
             }
             keys = {task_id: status.key for task_id, status in kept.items() if status.key}
             remaining = [task for task in run.record.tasks if task.id not in kept]
-            tasks = plan_tasks(remaining, backend, run.home, run.record.directory, keys)
+            # The originals may have changed since the snapshot, so a remote task's key is left to its worker.
+            home = None if backend.is_remote else run.home
+            tasks = plan_tasks(remaining, backend, home, run.record.directory, keys)
+            require_secrets(tasks, backend)
             raise_refusal(tasks, need_hardware=True)
             record_start(run, tasks)
             announce(run, tasks, backend)

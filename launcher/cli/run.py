@@ -1,15 +1,18 @@
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..backends import load_backend
+from ..backends import choose_backend
 from ..store.home import Home
 from ..store.records import RunRecord
 from ..store.runs import Run
+from ..store.snapshot import take_snapshot
+from ..typed import unstructure
 from .options import detach_option, job_arguments, json_option
-from .planning import plan_spec, raise_refusal
+from .planning import plan_spec, raise_refusal, require_secrets
 from .watch import announce, follow, record_start, stop_requests
 
 
@@ -22,20 +25,28 @@ def run(spec: Path, backend: str, detach: bool, as_json: bool, **choices: Any) -
 
     Example: launch run configs/qad.yaml vars.samples=64 --gpu t4:2 --parallel tensor
     """
-    chosen = load_backend(backend)
+    chosen = choose_backend(backend)
     job = plan_spec(spec, backend=chosen, **choices)
     raise_refusal(job.tasks, need_hardware=True)
+    require_secrets(job.tasks, chosen)
+    plans = {id(planned.plan): planned.plan for planned in job.tasks}
+    indices = {identity: index for index, identity in enumerate(plans)}
     record = RunRecord(
         name=job.name,
         spec=str(spec.absolute()),
         directory=str(Path.cwd()),
-        backend=backend,
+        backend=chosen.name,
+        site=unstructure(chosen.settings),
         created=time.time(),
         tasks=tuple(planned.task for planned in job.tasks),
+        plans=tuple(plans.values()),
+        plan_of={planned.task.id: indices[id(planned.plan)] for planned in job.tasks},
     )
     with stop_requests(detach=detach) as stops:
         new = Run.reserve(Home.find())
         with chosen.submitting(new):
+            if chosen.is_remote and not all(planned.hit for planned in job.tasks):
+                record = replace(record, snapshot=take_snapshot(new, record.tasks, shares_files=chosen.shares_files))
             record_start(new, job.tasks)
             new.publish(record)
             announce(new, job.tasks, chosen)

@@ -51,7 +51,14 @@ def stop_requests(*, detach: bool) -> Iterator[list[int]]:
     # A signal that is ignored stays so, as under nohup.
     numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
     numbers = [] if detach else [signal.SIGINT, *numbers]
-    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+        # A way out of a remote submission that takes minutes.
+        if received.count(signal.SIGINT) > 2:
+            raise KeyboardInterrupt
+
+    previous = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
     finally:
@@ -92,8 +99,9 @@ def _watch(view: RunView, stops: list[int]) -> None:
     cancelling = False
     with open_display(view) as display:
         for _ in pauses():
-            if stops and not cancelling:
+            if stops:
                 view.backend.cancel(view.run)
+            if stops and not cancelling:
                 cancelling = True
                 say("Cancelling. Press Ctrl-C again to stop waiting for that.")
             display(view.refresh())

@@ -30,6 +30,7 @@ class Software:
     packages: dict[str, str] = field(default_factory=dict)
     cuda: toolkit.Toolkit = field(default_factory=toolkit.Toolkit)
     arm_host: bool = False
+    search_path: tuple[str, ...] = ()
 
     def version(self, package: str) -> tuple[int, ...]:
         """The release's three numbers, or an empty tuple if it is not installed."""
@@ -70,6 +71,7 @@ def inspect_software(
         python=found,
         guessed=guessed,
         packages=packages,
+        search_path=tuple(map(str, folders)),
         cuda=toolkit.find_toolkit(environment, folders),
         arm_host=platform.machine().lower().startswith(("aarch64", "arm")),
     )

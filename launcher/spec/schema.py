@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -34,6 +34,9 @@ class Resources:
     cpu_fallback: bool = False
     shared_memory: SharedMemory | None = None
 
+    def on_one_node(self) -> "Resources":
+        return replace(self, nodes=1, parallel=self.parallel if self.gpu.count > 1 else Parallel.REPLICATED)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Retry:
@@ -41,7 +44,8 @@ class Retry:
 
     failed: int = setting("", 0, minimum=0)
     oom: int = setting("", 0, minimum=0)
-    timeout: int = setting("", 0, minimum=0)
+    # By default it depends on whether the child saved a checkpoint.
+    timeout: int | None = setting("", None, minimum=0)
     preempted: int = setting("", 3, minimum=0)
     lost: int = setting("", 1, minimum=0)
 
@@ -57,6 +61,8 @@ class Options:
     rules: RuleChoices = field(default_factory=RuleChoices)
     # The interpreter that a command runs, where its words do not show that.
     python: str | None = None
+    # Names of variables whose values are never written down.
+    secrets: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

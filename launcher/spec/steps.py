@@ -57,7 +57,7 @@ def check_keys(given: Collection[str], known: Collection[str], key: Key) -> None
 
 
 def parse_options(scope: Mapping[str, Any], key: Key) -> Options:
-    given = {name: scope[name] for name in OPTION_KEYS if name in scope}
+    given = {name: scope[name] for name in OPTION_KEYS if scope.get(name) is not None}
     if isinstance(given.get("env"), dict):
         given["env"] = {name: value for name, value in given["env"].items() if value is not None}
     options = structure(Options, given, key)
@@ -68,6 +68,11 @@ def parse_options(scope: Mapping[str, Any], key: Key) -> Options:
             is_mask = name in MASKS.values()
             hint = "Set it in the shell that runs launch, or use resources.gpu." if is_mask else "Remove it."
             raise BadValue((*key, "env", name), f"launch sets this for each task. {hint}")
+    for name in options.secrets:
+        if not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.A) or name in options.env:
+            raise BadValue(
+                (*key, "secrets"), "list the names of variables, as in [HF_TOKEN], and leave them out of `env`."
+            )
     return options
 
 
@@ -103,14 +108,15 @@ def parse_step(name: str, given: Any, shared: Mapping[str, Any], flags: Flags, s
 
 
 def _step_options(given: Mapping[str, Any], shared: Mapping[str, Any], flags: Flags, key: Key) -> Options:
-    options = parse_options({name: _merged(shared.get(name), given.get(name)) for name in OPTION_KEYS}, key)
+    merged = {name: _merged(shared.get(name), given.get(name)) for name in OPTION_KEYS}
+    options = parse_options(merged, key)
     resources = options.resources
     turned_down = "gpu" in (given.get("resources") or {}) and resources.gpu.count == 0
     if flags.gpu is not None and not turned_down:
         resources = replace(resources, gpu=flags.gpu)
     if flags.parallel is not None:
         resources = replace(resources, parallel=flags.parallel)
-    if resources.gpu.count <= 1:
+    if resources.gpu.count <= 1 and resources.nodes == 1:
         resources = replace(resources, parallel=Parallel.REPLICATED)
     return replace(options, resources=resources)
 
@@ -131,6 +137,11 @@ def _lane_task(task: Task, keys: _StepKeys, given: Any, key: Key) -> Task:
         raise BadValue((*key, "lane"), str(error)) from None
     if keys.shards > 1 and lane.merge is None:
         raise BadValue((*key, "shards"), f"the lane {name} cannot be sharded. Remove this key.")
+    resources = task.options.resources
+    if resources.nodes > 1 and not lane.spans_nodes:
+        task = replace(task, options=replace(task.options, resources=resources.on_one_node()))
+    elif resources.nodes > 1 and resources.parallel != Parallel.DATA:
+        raise BadValue((*key, "resources", "parallel"), "over several nodes a lane is data-parallel. Set this to data.")
     settings = structure(lane.settings, given, (*key, "with"))
     lane_versions(name)
     try:

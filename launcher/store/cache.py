@@ -18,6 +18,7 @@ from ..typed import unstructure
 from .digests import Digests, digest_of
 from .home import Home
 from .records import State, TaskStatus
+from .runs import Run
 
 
 def cache_key(task: Task, plan: Plan, upstream: Mapping[str, str], directory: str, digests: Digests) -> str:
@@ -40,11 +41,19 @@ def cache_key(task: Task, plan: Plan, upstream: Mapping[str, str], directory: st
         "rewrites": {name: value for name, value in plan.rewrites.items() if name != ALLOCATOR},
         # What a user's rule sets counts as the spec's `env` does.
         "rules": [rule.changes for rule in plan.rules if rule.id in task.options.rules.add],
-        "mesh": [task.options.resources.parallel, plan.target.device_count],
+        "mesh": [task.options.resources.parallel, plan.target.device_count, task.options.resources.nodes],
         "shard": unstructure(task.shard),
         "merges": [upstream[task_id] for task_id in task.merges],
     }
     return f"{task.lane or 'command'}-{digest_of(described)[:24]}"
+
+
+def key_in_run(run: Run, task_id: str, plan: Plan) -> str:
+    """Once the tasks before it are done. A snapshot's copies give the key that the originals would."""
+    task, digests = replace(run.placed_task(task_id), command=run.tasks[task_id].command), Digests(run.home)
+    earlier = {other: run.status(other) for other in (*task.inputs.values(), *task.merges)}
+    upstream = {other: each.key or digests.of(run.home.path / str(each.output)) for other, each in earlier.items()}
+    return cache_key(task, plan, upstream, run.record.directory, digests)
 
 
 def _code_digest(lane: str, digests: Digests) -> str:

@@ -38,15 +38,34 @@ class Cause(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """Where the copies of a remote run's code and inputs are, relative to the state folder."""
+
+    directory: str
+    # The folder that was copied.
+    root: str
+    # By the path that a task names.
+    moved: dict[str, str]
+    # Copies of the project's folders that are on Python's path.
+    python_path: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunRecord:
     format: int = FORMAT
     name: str
     spec: str
-    # Where commands run.
+    # Where commands run, unless there is a snapshot.
     directory: str
     backend: str
     created: float
     tasks: tuple[Task, ...]
+    # The backend's settings.
+    site: dict[str, Any] = field(default_factory=dict)
+    snapshot: Snapshot | None = None
+    # The distinct plans at submit, and by task id the index of its own.
+    plans: tuple[Plan, ...] = ()
+    plan_of: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +75,10 @@ class TaskStatus:
     detail: str | None = None
     diagnosis: Diagnosis | None = None
     attempts: int = 0
+    # By cause, since the run was last submitted.
+    failures: dict[str, int] = field(default_factory=dict)
+    # Of the task's time limit.
+    seconds_used: float = 0
     plan: Plan | None = None
     started: float | None = None
     finished: float | None = None

@@ -1,15 +1,18 @@
 """A run's folder: its record, and a folder for each task with its status and log."""
 
 import json
+import os
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from .. import site
 from ..errors import BadValue, LaunchError, suggest
-from ..spec.schema import Task
+from ..rules.plan import Plan
+from ..spec.schema import Task, map_text
 from ..typed import structure, unstructure
 from .files import write_json
 from .home import Home
@@ -79,6 +82,51 @@ class Run:
     @cached_property
     def tasks(self) -> dict[str, Task]:
         return {task.id: task for task in self.record.tasks}
+
+    @cached_property
+    def secrets(self) -> set[str]:
+        return {name for task in self.record.tasks for name in task.options.secrets}
+
+    @property
+    def directory(self) -> Path:
+        """Where children run."""
+        snapshot = self.record.snapshot
+        return self.home.path / snapshot.directory if snapshot else Path(self.record.directory)
+
+    def enter(self) -> None:
+        """Puts a remote worker where the submitter was: in the working folder, and with its site's cards."""
+        os.chdir(self.directory)
+        os.environ[site.VARIABLE] = str(self.folder / "site.json")
+
+    def placed_task(self, task_id: str) -> Task:
+        """The task, with the paths of the snapshot's copies in place of the originals."""
+        task, snapshot = self.tasks[task_id], self.record.snapshot
+        if snapshot is None:
+            return task
+
+        def placed(text: str) -> str:
+            return str(self.home.path / snapshot.moved[text]) if text in snapshot.moved else text
+
+        files, command = tuple(map(placed, task.files)), tuple(map(placed, task.command))
+        return replace(task, files=files, command=command, settings=map_text(task.settings, placed))
+
+    def python_path(self, current: str) -> str:
+        """PYTHONPATH with the snapshot's copies, which so come before an editable install of the originals."""
+        snapshot, entries = self.record.snapshot, list(filter(None, current.split(os.pathsep)))
+        if snapshot is None:
+            return current
+        for index, entry in enumerate(map(Path, entries)):
+            if (
+                entry.is_relative_to(snapshot.root)
+                and (copy := self.folder / "code" / entry.relative_to(snapshot.root)).is_dir()
+            ):
+                entries[index] = str(copy)
+        copies = [self.folder / "packages", *(self.home.path / folder for folder in snapshot.python_path)]
+        return os.pathsep.join(dict.fromkeys([*entries, *map(str, copies)]))
+
+    def submitted_plan(self, task_id: str) -> Plan | None:
+        record = self.record
+        return record.plans[record.plan_of[task_id]] if task_id in record.plan_of else None
 
     def task_folder(self, task_id: str) -> Path:
         return self.folder / "tasks" / task_id

@@ -17,6 +17,10 @@ class Failure:
     cause: Cause
     detail: str
     diagnosis: Diagnosis | None = None
+    # The child wrote to its folder after it was told to stop.
+    has_checkpoint: bool = False
+    # The backend's time ran out before the task's own, and the child has saved work to go on from.
+    is_pause: bool = False
 
 
 def kernel_oom_kills() -> int:

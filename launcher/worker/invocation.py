@@ -1,7 +1,8 @@
 """The command line and environment of a child."""
 
 import os
-from collections.abc import Mapping
+import signal
+import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,29 +15,40 @@ from ..spec.schema import Task, fill_outputs
 from ..store.files import write_json
 from ..store.runs import Run
 from ..typed import unstructure
+from .processes import signal_when_orphaned
 
 
 @dataclass(frozen=True)
 class Invocation:
     arguments: list[str]
     env: dict[str, str]
+    directory: Path
+
+
+def earlier_outputs(run: Run, task: Task) -> dict[str, Path]:
+    """By task id, the folders that the task reads."""
+    return {other: run.home.path / str(run.status(other).output) for other in (*task.inputs.values(), *task.merges)}
 
 
 def build_invocation(
-    run: Run, task: Task, plan: Plan, outputs: Mapping[str, Path], folder: Path, attempt: int
+    run: Run, task: Task, plan: Plan, folder: Path, attempt: int, node: Shard | None = None
 ) -> Invocation:
-    """`outputs` holds the folders of earlier tasks by id, and `folder` is where this one writes."""
+    """`folder` is where the task writes."""
+    outputs = earlier_outputs(run, task)
     by_step = {step: str(outputs[task_id]) for step, task_id in task.inputs.items()}
-    shard = task.shard or Shard()
+    shard, node = task.shard or Shard(), node or Shard()
     filled = replace(plan, env=fill_outputs(plan.env, by_step))
     env = planned_environment(filled, {"PYTHONUNBUFFERED": "1", **os.environ}) | {
         "LAUNCH_OUTPUT": str(folder),
         "LAUNCH_ATTEMPT": str(attempt),
         "LAUNCH_SHARD": str(shard.index),
         "LAUNCH_SHARDS": str(shard.count),
+        "PWD": str(run.directory),
     }
+    if python_path := run.python_path(env.get("PYTHONPATH", "")):
+        env["PYTHONPATH"] = python_path
     if task.lane is None:
-        return Invocation(fill_outputs(task.command, by_step), env)
+        return Invocation(fill_outputs(task.command, by_step), env, run.directory)
 
     call = LaneCall(
         step=task.step,
@@ -47,8 +59,22 @@ def build_invocation(
         attempt=attempt,
         parallel=task.options.resources.parallel,
         shard=shard,
+        node=node,
         merges=tuple(str(outputs[task_id]) for task_id in task.merges),
     )
-    call_file = run.task_folder(task.id) / "call.json"
+    call_file = run.task_folder(task.id) / f"call-{node.index}.json"
     write_json(call_file, unstructure(call))
-    return Invocation([*LANE_COMMAND, str(call_file)], env)
+    return Invocation([*LANE_COMMAND, str(call_file)], env, run.directory)
+
+
+def start_child(invocation: Invocation, output: int) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        invocation.arguments,
+        env=invocation.env,
+        cwd=invocation.directory,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+        preexec_fn=lambda: signal_when_orphaned(signal.SIGKILL),
+    )

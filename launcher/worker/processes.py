@@ -23,7 +23,7 @@ def signal_when_orphaned(number: signal.Signals) -> None:
 class Parent:
     """Makes this process the reaper of all its descendants, so that none escapes by daemonizing."""
 
-    def __init__(self) -> None:
+    def __init__(self, *other_stop_signals: signal.Signals) -> None:
         _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self.stop_signal: int | None = None
         # By pid, the exit status of each child that has ended: negative for a signal.
@@ -31,7 +31,7 @@ class Parent:
         self._wakeups, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in STOP_SIGNALS:
+        for number in (*STOP_SIGNALS, *other_stop_signals):
             signal.signal(number, self._note_stop)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 

@@ -3,92 +3,108 @@
 import os
 import shutil
 import signal
-import subprocess
 import time
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from ..errors import LaunchError
-from ..hardware.device import Device
-from ..hardware.probes import probe
-from ..hardware.target import choose_target
 from ..lane import link_or_copy
-from ..rules.here import plan_here, raise_refusals, task_software
+from ..rules.here import raise_refusals
 from ..rules.plan import Plan
-from ..spec.schema import Task
 from ..store import cache
-from ..store.digests import Digests
 from ..store.files import try_lock
 from ..store.records import Cause, State, TaskStatus
 from ..store.runs import Run
-from .causes import Failure, explain_exit, kernel_oom_kills
-from .invocation import Invocation, build_invocation
-from .processes import Parent, signal_when_orphaned
+from .allocation import Allocation, plan_for
+from .attempt import TIME_WARNING, Attempt, stop_reason
+from .causes import Failure
+from .invocation import Invocation, build_invocation, earlier_outputs
+from .node import node_command
+from .processes import Parent
+from .retries import count_failure
 
 
 class Worker:
-    """SIGTERM means that the run is cancelled or the task preempted, and SIGHUP that whoever supervised it is gone."""
+    """SIGTERM means preemption, or a cancel if the run has a request for one, and SIGINT always a cancel.
 
-    def __init__(self, run: Run, task: Task, devices: Sequence[Device] | None = None) -> None:
-        """`devices` are the cards that it has been given, where its backend has already probed them."""
-        self._parent = Parent()
-        self._devices = devices
+    SIGHUP means that whoever supervised the worker is gone, and SIGUSR2 that its allocation is about to end.
+    """
+
+    def __init__(self, run: Run, task_id: str, allocation: Allocation) -> None:
+        self._parent = Parent(TIME_WARNING)
         self._run = run
-        self._task = task
-        self._status = TaskStatus(attempts=run.status(task.id).attempts, started=time.time())
-        self._earlier = {task_id: run.status(task_id) for task_id in (*task.inputs.values(), *task.merges)}
-        self._outputs = {task_id: run.home.path / str(status.output) for task_id, status in self._earlier.items()}
+        self._task = run.placed_task(task_id)
+        self._allocation = allocation
+        self._status = run.status(task_id)
 
-    def work(self) -> None:
+    def work(self) -> TaskStatus:
+        """The status is pending if the backend is to start the task again."""
+        if not self._status.state.is_active:
+            return self._status
+        if unmet := [need for need in self._task.needs if not self._run.status(need).state.is_done]:
+            self._update(
+                state=State.CANCELLED if self._is_cancelled() else State.SKIPPED, detail=f"it needs {unmet[0]}"
+            )
+            return self._status
         try:
-            self._update(state=State.RUNNING)
-            failure = self._produce(self._plan())
+            failure = self._start() or self._produce(self._plan())
         except (LaunchError, OSError) as error:
             failure = Failure(Cause.FAILED, str(error))
         if failure is None:
             self._update(finished=time.time())
-        elif self._run.cancel_request.exists() and failure.cause == Cause.PREEMPTED:
+        elif self._is_cancelled() and failure.cause == Cause.PREEMPTED:
             self._update(state=State.CANCELLED, finished=time.time())
+        elif self._status.state == State.PENDING:
+            self._update(cause=failure.cause, detail=failure.detail)
         else:
-            self._update(state=State.FAILED, finished=time.time(), **vars(failure))
+            known = {"cause": failure.cause, "detail": failure.detail, "diagnosis": failure.diagnosis}
+            self._update(state=State.FAILED, finished=time.time(), **known)
+        return self._status
 
     def _update(self, **changes: Any) -> None:
         self._status = replace(self._status, **changes)
         self._run.set_status(self._task.id, self._status)
 
+    def _is_cancelled(self) -> bool:
+        return self._parent.stop_signal == signal.SIGINT or self._run.cancel_request.exists()
+
+    def _may_go_on(self, failure: Failure) -> bool:
+        self._status, may = count_failure(self._status, failure, self._task.options.retry)
+        return may and not self._is_cancelled()
+
+    def _start(self) -> Failure | None:
+        if self._is_cancelled():
+            return Failure(Cause.PREEMPTED, "the run was cancelled")
+        lost = Failure(Cause.LOST, "its node or worker ended without a result")
+        if self._status.state == State.RUNNING and not self._may_go_on(lost):
+            return lost
+        self._update(state=State.RUNNING, cause=None, detail=None, started=self._status.started or time.time())
+        return None
+
     def _plan(self) -> Plan:
-        resources = self._task.options.resources
-        devices = probe(os.environ) if self._devices is None and resources.gpu.count else self._devices or ()
-        target = choose_target(resources.gpu, devices, cpu_fallback=resources.cpu_fallback)
-        plan = plan_here(self._task.options, target, task_software(self._task, target, os.environ), os.environ)
+        plan = plan_for(self._task, self._allocation)
         self._status = replace(self._status, plan=plan)
         raise_refusals(plan, "the task")
+        if missing := [name for name in self._task.options.secrets if not os.environ.get(name)]:
+            raise LaunchError(f"the secret {missing[0]} did not reach the task. Export it, or see the site's settings.")
         return plan
-
-    def _key(self, plan: Plan) -> str:
-        digests = Digests(self._run.home)
-        upstream = {
-            task_id: status.key or digests.of(self._outputs[task_id]) for task_id, status in self._earlier.items()
-        }
-        return cache.cache_key(self._task, plan, upstream, self._run.record.directory, digests)
 
     def _produce(self, plan: Plan) -> Failure | None:
         home, own_folder = self._run.home, self._run.task_folder(self._task.id)
-        key = self._key(plan) if self._task.cache else None
-        lock = self._wait_for(home.cache / f"{key}.lock") if key else nullcontext()
+        key = cache.key_in_run(self._run, self._task.id, plan) if self._task.cache else None
+        is_shared = key is not None and self._allocation.has_locks
+        lock = self._wait_for(home.cache / f"{key}.lock") if is_shared else nullcontext()
         if lock is None:
-            return self._stopped()
+            return self._settle(stop_reason(self._parent))
         with lock:
             if key and (hit := cache.lookup(home, key, self._status)):
                 self._status = hit
                 return None
             final = home.cache / key if key else own_folder / "output"
             # A lane's unfinished work is found by its key, so that a new run also continues from its checkpoint.
-            partial = home.cache / f"{key}.partial" if key and self._task.lane else own_folder / "partial"
+            partial = home.cache / f"{key}.partial" if is_shared and self._task.lane else own_folder / "partial"
             if not final.exists():
                 partial.mkdir(exist_ok=True)
                 if failure := self._attempt_with_retries(plan, partial):
@@ -97,76 +113,60 @@ class Worker:
         self._status = cache.with_output(replace(self._status, state=State.SUCCEEDED, key=key), home, final)
         return None
 
-    def _wait_for(self, path: Path) -> IO[bytes] | None:
+    def _wait_for(self, path: Path) -> AbstractContextManager[object] | None:
         """Another run may be making the same output."""
         while (lock := try_lock(path)) is None and self._parent.stop_signal is None:
             self._parent.wait(0.2)
         return lock
 
-    def _stopped(self) -> Failure:
-        if self._parent.stop_signal == signal.SIGHUP:
-            return Failure(Cause.LOST, "its supervisor ended")
-        return Failure(Cause.PREEMPTED, "its worker was told to stop")
+    def _settle(self, failure: Failure) -> Failure:
+        """Leaves the task pending if it may go on in a new allocation."""
+        if self._allocation.is_remote and self._may_go_on(failure):
+            self._status = replace(self._status, state=State.PENDING)
+        return failure
 
     def _attempt_with_retries(self, plan: Plan, folder: Path) -> Failure | None:
-        failures = Counter[Cause]()
         while failure := self._attempt(plan, folder):
-            failures[failure.cause] += 1
-            allowed = getattr(self._task.options.retry, failure.cause)
-            if failures[failure.cause] > allowed or failure.cause == Cause.LOST or self._run.cancel_request.exists():
+            if failure.cause == Cause.LOST or (
+                self._allocation.is_remote and failure.cause in (Cause.PREEMPTED, Cause.TIMEOUT)
+            ):
+                return self._settle(failure)
+            if not self._may_go_on(failure):
                 return failure
-            if self._parent.stop_signal != signal.SIGHUP:
+            if failure.cause == Cause.PREEMPTED and self._parent.stop_signal == signal.SIGTERM:
                 self._parent.stop_signal = None
         return None
 
     def _attempt(self, plan: Plan, folder: Path) -> Failure | None:
         if self._parent.stop_signal is not None:
-            return self._stopped()
-        task = self._task
-        self._run.progress_file(task.id).unlink(missing_ok=True)
+            return stop_reason(self._parent)
+        run, task = self._run, self._task
+        run.progress_file(task.id).unlink(missing_ok=True)
         self._update(attempts=self._status.attempts + 1)
         if task.merges and task.lane is None:
+            outputs = earlier_outputs(run, task)
             for index, task_id in enumerate(task.merges):
                 shutil.rmtree(folder / f"shard-{index}", ignore_errors=True)
-                shutil.copytree(
-                    self._outputs[task_id], folder / f"shard-{index}", symlinks=True, copy_function=link_or_copy
-                )
+                shutil.copytree(outputs[task_id], folder / f"shard-{index}", symlinks=True, copy_function=link_or_copy)
             return None
-        with self._run.log(task.id).open("ab", buffering=0) as log:
-            if self._status.attempts > 1:
-                log.write(f"\n--- attempt {self._status.attempts} ---\n".encode())
-            return self._supervise(
-                build_invocation(self._run, task, plan, self._outputs, folder, self._status.attempts), log
-            )
+        if self._status.attempts > 1:
+            with run.log(task.id).open("a") as log:
+                log.write(f"\n--- attempt {self._status.attempts} ---\n")
+        started = time.monotonic()
+        failure = Attempt(
+            invocation=self._invocation(plan, folder),
+            resources=task.options.resources,
+            folder=folder,
+            log=run.log(task.id),
+            secrets=run.secrets,
+            seconds_used=self._status.seconds_used,
+            deadline=self._allocation.deadline,
+        ).supervise(self._parent)
+        self._status = replace(self._status, seconds_used=self._status.seconds_used + time.monotonic() - started)
+        return failure
 
-    def _supervise(self, invocation: Invocation, log: IO[bytes]) -> Failure | None:
-        resources, parent = self._task.options.resources, self._parent
-        log_start, oom_kills = log.tell(), kernel_oom_kills()
-        try:
-            child = subprocess.Popen(
-                invocation.arguments,
-                env=invocation.env,
-                cwd=self._run.record.directory,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                preexec_fn=lambda: signal_when_orphaned(signal.SIGKILL),
-            )
-        except OSError as error:
-            return Failure(Cause.FAILED, f"cannot start {error.filename or invocation.arguments[0]}: {error.strerror}")
-        deadline = None if resources.time is None else time.monotonic() + resources.time.seconds
-        interruption = None
-        while child.pid not in parent.exited and interruption is None:
-            if parent.stop_signal is not None:
-                interruption = self._stopped()
-            elif deadline is not None and time.monotonic() >= deadline:
-                interruption = Failure(Cause.TIMEOUT, f"reached its time limit of {resources.time}")
-            else:
-                parent.wait(None if deadline is None else min(3600, max(0, deadline - time.monotonic())))
-        parent.end_descendants(resources.grace.seconds)
-        child.returncode = parent.exited.pop(child.pid, -signal.SIGKILL)
-        # A child that was told to stop may exit with zero after a checkpoint, its work unfinished.
-        if interruption is not None or child.returncode == 0:
-            return interruption
-        return explain_exit(child.returncode, self._run.log(self._task.id), log_start, oom_kills)
+    def _invocation(self, plan: Plan, folder: Path) -> Invocation:
+        if self._task.options.resources.nodes == 1:
+            return build_invocation(self._run, self._task, plan, folder, self._status.attempts)
+        on_node = node_command(self._run, self._task.id, folder, self._allocation.address)
+        return Invocation([*self._allocation.on_each_node, *on_node], dict(os.environ), self._run.folder)

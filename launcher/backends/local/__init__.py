@@ -3,24 +3,18 @@
 import os
 import subprocess
 import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
-from typing import IO
 
-from ...errors import LaunchError, Refusal
+from ...errors import Refusal
 from ...hardware.device import Device
 from ...hardware.probes import probe
-from ...hardware.target import Target, choose_target
-from ...spec.schema import Resources
-from ...store.files import try_lock
+from ...hardware.target import Target, catalog_target, choose_target
+from ...spec.schema import Resources, Task
 from ...store.runs import Run
-from .. import Backend
+from .. import Activity, Backend, claim, is_claimed
 from .machine import Machine
-
-_CLAIM_TRIES = 20
 
 
 class LocalBackend(Backend):
@@ -38,7 +32,15 @@ class LocalBackend(Backend):
         devices = self._devices if resources.gpu.count else ()
         return choose_target(resources.gpu, devices, cpu_fallback=resources.cpu_fallback)
 
-    def request(self, resources: Resources, target: Target) -> str:
+    def requests(self, tasks: Sequence[Task]) -> dict[str, str]:
+        by_resources = {resources: self._request(resources) for resources in {task.options.resources for task in tasks}}
+        return {task.id: by_resources[task.options.resources] for task in tasks}
+
+    def _request(self, resources: Resources) -> str:
+        try:
+            target = self.target(resources)
+        except Refusal:
+            target = catalog_target(resources.gpu)
         share = self._machine.share(resources, cpu_fallback=target.cpu_fallback)
         parts = [f"{share.cpus} of {self._machine.cpus} CPUs"]
         parts += [f"{share.memory_mib} of {self._machine.memory_mib} MiB"] if share.memory_mib else []
@@ -58,7 +60,7 @@ class LocalBackend(Backend):
 
     @contextmanager
     def submitting(self, run: Run) -> Iterator[None]:
-        with _claim(run) as lock:
+        with claim(run) as lock:
             run.cancel_request.unlink(missing_ok=True)
             yield
             if all(run.status(task_id).state.is_done for task_id in run.tasks):
@@ -75,28 +77,8 @@ class LocalBackend(Backend):
                     start_new_session=True,
                 )
 
-    def is_active(self, run: Run) -> bool:
-        if not _lock_path(run).exists():
-            return False
-        lock = try_lock(_lock_path(run), shared=True)
-        if lock is not None:
-            lock.close()
-        return lock is None
+    def poll(self, run: Run, unfinished: Collection[str]) -> Activity:
+        return Activity(is_active=is_claimed(run))
 
     def cancel(self, run: Run) -> None:
         run.cancel_request.touch()
-
-
-def _lock_path(run: Run) -> Path:
-    return run.folder / "supervisor.lock"
-
-
-def _claim(run: Run) -> IO[bytes]:
-    # `is_active` holds the lock for an instant, so one refusal proves nothing.
-    for _ in range(_CLAIM_TRIES):
-        if lock := try_lock(_lock_path(run)):
-            return lock
-        time.sleep(0.02)
-    raise LaunchError(
-        f"run {run.id} is still running. Follow it with `launch logs -f`, or stop it with `launch cancel`."
-    )

@@ -21,6 +21,7 @@ from ...spec.schema import Resources, Task
 from ...store.home import Home
 from ...store.records import Cause, State
 from ...store.runs import Run
+from ...worker.allocation import Allocation
 from ...worker.processes import STOP_SIGNALS, Parent, signal_when_orphaned
 from ...worker.worker import Worker
 from .machine import Machine, claim_gpus
@@ -95,7 +96,7 @@ class Supervisor:
     def _be_worker(self, task: Task, gpus: Iterable[Device]) -> NoReturn:
         try:
             signal_when_orphaned(signal.SIGHUP)
-            Worker(self._run, task, tuple(gpus) or self._devices).work()
+            Worker(self._run, task.id, Allocation(devices=tuple(gpus) or self._devices)).work()
             os._exit(0)
         except BaseException:
             traceback.print_exc()

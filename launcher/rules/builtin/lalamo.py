@@ -46,7 +46,7 @@ def activations(facts: Facts) -> Effect | None:
     source="https://docs.jax.dev/en/latest/_autosummary/jax.set_mesh.html",
 )
 def mesh(facts: Facts) -> Effect | None:
-    count = facts.target.device_count
+    count = facts.target.device_count * facts.resources.nodes
     if count == 1:
         return None
     why = f"outside jax.set_mesh, a jit over {count} devices fails on the length of its device assignment"

@@ -1,0 +1,149 @@
+"""Runs a graph on Modal from a small container there, so that no submitter need stay and no GPU waits for an input."""
+
+import json
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ...child.protocol import Progress
+from ...errors import LaunchError
+from ...spec.schema import Task
+from ...store import cache
+from ...store.files import write_json
+from ...store.records import Cause, State, TaskStatus
+from ...store.runs import Run
+from ...typed import structure, unstructure
+from .records import SUBMISSION, SUMMARY, Submission, Summary
+from .remote import ModalError, cancel_call, outcome_of, within
+
+_SHORTEST_PAUSE = 0.2
+_LONGEST_PAUSE = 5
+_MOST_ERRORS_IN_A_ROW = 20
+# Beyond its grace, for a cancelled worker to record its end.
+_CANCEL_SECONDS = 30
+
+
+class Coordinator:
+    """All that it knows is on the volume, so one that is preempted starts again where it was."""
+
+    def __init__(self, volume: Any, run: Run, functions: Sequence[Any]) -> None:
+        self._volume, self._run, self._functions = volume, run, functions
+        within("reloading the volume", volume.reload)
+        self._submission = structure(Submission, json.loads((run.folder / SUBMISSION).read_bytes()))
+        self._summary = Summary(submission=self._submission.id)
+        with suppress(FileNotFoundError):
+            earlier = structure(Summary, json.loads((run.folder / SUMMARY).read_bytes()))
+            self._summary = earlier if earlier.submission == self._submission.id else self._summary
+        self._published: object = None
+        self._cancelled_at: float | None = None
+        self._prepare_folders()
+        for task_id in run.tasks:
+            self._read(task_id)
+        within("committing the volume", volume.commit)
+
+    def _prepare_folders(self) -> None:
+        run = self._run
+        run.home.create()
+        for name, target in self._submission.links.items():
+            if not (link := run.folder / name).is_symlink():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(target)
+        for folder in (run.directory, run.folder / "tasks"):
+            folder.mkdir(parents=True, exist_ok=True)
+
+    def coordinate(self) -> bool:
+        """Whether the run has ended. If not, this call is near its own time limit."""
+        started, errors = time.monotonic(), 0
+        while True:
+            try:
+                self._step()
+                errors = 0
+            except ModalError:
+                if (errors := errors + 1) > _MOST_ERRORS_IN_A_ROW:
+                    raise
+            summary, elapsed = self._summary, time.monotonic() - started
+            if not errors and not summary.calls and not any(each.state.is_active for each in summary.statuses.values()):
+                return True
+            if not errors and elapsed > self._submission.seconds:
+                return False
+            time.sleep(min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, elapsed / 50, errors)))
+
+    def _step(self) -> None:
+        summary = self._summary
+        # Asked before the reload, so that what an ended call wrote is seen.
+        outcomes = {task_id: outcome_of(call) for task_id, call in summary.calls.items()}
+        within("reloading the volume", self._volume.reload)
+        if self._cancelled_at is None and self._run.cancel_request.exists():
+            for call in summary.calls.values():
+                cancel_call(call)
+            self._cancelled_at = time.monotonic()
+        for task_id, outcome in outcomes.items():
+            self._read(task_id)
+            if outcome is not None:
+                self._settle(self._run.tasks[task_id], outcome.error or outcome.value)
+        try:
+            for task in self._run.record.tasks:
+                if summary.statuses[task.id].state.is_active and task.id not in summary.calls:
+                    self._advance(task)
+        finally:
+            self._publish()
+
+    def _read(self, task_id: str) -> None:
+        run, summary = self._run, self._summary
+        summary.statuses[task_id] = run.status(task_id)
+        summary.progress.pop(task_id, None)
+        with suppress(FileNotFoundError):
+            summary.log_bytes[task_id] = run.log(task_id).stat().st_size
+            summary.progress[task_id] = structure(Progress, json.loads(run.progress_file(task_id).read_bytes()))
+
+    def _mark(self, task_id: str, status: TaskStatus) -> None:
+        self._run.set_status(task_id, status)
+        self._summary.statuses[task_id] = status
+
+    def _settle(self, task: Task, problem: str | None) -> None:
+        summary, status = self._summary, self._summary.statuses[task.id]
+        if self._cancelled_at is not None:
+            # A cancelled call ends at once, and its container only after the checkpoint.
+            waited = time.monotonic() - self._cancelled_at
+            if status.state == State.RUNNING and waited < task.options.resources.grace.seconds + _CANCEL_SECONDS:
+                return
+        elif problem and status.state.is_active:
+            summary.losses[task.id] = summary.losses.get(task.id, 0) + 1
+            if summary.losses[task.id] > task.options.retry.lost:
+                lost = replace(status, state=State.FAILED, cause=Cause.LOST, detail=problem, finished=time.time())
+                self._mark(task.id, lost)
+        del summary.calls[task.id]
+
+    def _advance(self, task: Task) -> None:
+        run, summary, status = self._run, self._summary, self._summary.statuses[task.id]
+        needs = {need: summary.statuses[need].state for need in task.needs}
+        if self._cancelled_at is not None:
+            self._mark(task.id, replace(status, state=State.CANCELLED, cause=None, detail=None))
+        elif unmet := [need for need, state in needs.items() if not state.is_active and not state.is_done]:
+            self._mark(task.id, replace(status, state=State.SKIPPED, detail=f"it needs {unmet[0]}"))
+        elif all(state.is_done for state in needs.values()) and len(summary.calls) < self._submission.max_parallel:
+            if hit := self._cached(task):
+                self._mark(task.id, hit)
+                return
+            # The worker must find the statuses of the tasks before it.
+            self._publish()
+            index = self._submission.function_of[task.id]
+            arguments = (self._volume, str(run.home.path), run.id, task.id, self._submission.stop_after[index])
+            call = within(f"starting {task.id}", partial(self._functions[index].spawn, *arguments))
+            summary.calls[task.id] = call.object_id
+
+    def _cached(self, task: Task) -> TaskStatus | None:
+        """Saves starting a GPU to find that out. Any error is the worker's to record."""
+        with suppress(LaunchError, OSError):
+            if task.cache and (plan := self._run.submitted_plan(task.id)):
+                return cache.lookup(self._run.home, cache.key_in_run(self._run, task.id, plan), TaskStatus(plan=plan))
+        return None
+
+    def _publish(self) -> None:
+        if (document := unstructure(self._summary)) != self._published:
+            write_json(self._run.folder / SUMMARY, document)
+            within("committing the volume", self._volume.commit)
+            self._published = document

@@ -1,0 +1,39 @@
+"""What the submitter and the coordinator leave for each other in a run's folder."""
+
+from dataclasses import dataclass, field
+
+from ...child.protocol import Progress
+from ...store.records import TaskStatus
+
+SUBMISSION = "modal-submission.json"
+SUMMARY = "modal-summary.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Submission:
+    # New for each resume.
+    id: str
+    # By task id, the index of its function.
+    function_of: dict[str, int]
+    # By that index, the seconds after which a worker stops its child.
+    stop_after: tuple[float, ...]
+    # By path in the run's folder, the target of each symbolic link, which an upload cannot make.
+    links: dict[str, str]
+    max_parallel: int
+    # For one call of the coordinator.
+    seconds: float
+    # The coordinator's first call. It is known only on the submitter's side.
+    call: str | None = None
+
+
+@dataclass(kw_only=True)
+class Summary:
+    """The coordinator's memory, and the one file that a status query reads."""
+
+    submission: str
+    # By task id, its call if that may still be running.
+    calls: dict[str, str] = field(default_factory=dict)
+    losses: dict[str, int] = field(default_factory=dict)
+    statuses: dict[str, TaskStatus] = field(default_factory=dict)
+    progress: dict[str, Progress] = field(default_factory=dict)
+    log_bytes: dict[str, int] = field(default_factory=dict)

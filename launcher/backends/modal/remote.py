@@ -1,0 +1,78 @@
+"""Calls to Modal, each with a deadline. Its client would otherwise retry some of them for ever."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import modal
+from modal import exception
+
+from ...errors import Refusal
+
+TIMEOUT_SECONDS = 60
+
+
+class ModalError(Refusal):
+    pass
+
+
+def within[Result](what: str, call: Callable[[], Result], seconds: float | None = None) -> Result:
+    """A missing file stays a `FileNotFoundError`."""
+    outcome: Future[Result] = Future()
+    seconds = seconds or TIMEOUT_SECONDS
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not outcome.done():
+        raise ModalError(f"Modal did not answer in {seconds:.0f} seconds while {what}. Try again.")
+    try:
+        return outcome.result()
+    except FileNotFoundError:
+        raise
+    except exception.AuthError as error:
+        raise ModalError(f"Modal does not accept this machine's token ({error}). Run `modal setup`.") from None
+    except Exception as error:
+        raise ModalError(f"Modal failed while {what}: {error or type(error).__name__}") from None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of a call that has ended."""
+
+    value: Any = None
+    error: str | None = None
+
+
+def outcome_of(call_id: str) -> Outcome | None:
+    ended = (
+        exception.FunctionTimeoutError,
+        exception.OutputExpiredError,
+        exception.RemoteError,
+        exception.InternalFailure,
+        exception.ExecutionError,
+        exception.NotFoundError,
+    )
+
+    def ask() -> Outcome | None:
+        try:
+            return Outcome(modal.FunctionCall.from_id(call_id).get(timeout=0))
+        except ended as error:
+            return Outcome(error=f"{type(error).__name__}: {error}")
+        except TimeoutError:
+            return None
+
+    return within(f"asking about {call_id}", ask)
+
+
+def cancel_call(call_id: str) -> None:
+    """The container is not terminated, so that its child can save a checkpoint."""
+    within(f"cancelling {call_id}", modal.FunctionCall.from_id(call_id).cancel)

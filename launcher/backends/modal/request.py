@@ -1,0 +1,90 @@
+"""What is asked of Modal. Its client checks neither a GPU's name nor a time limit, so both are checked here."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import distribution, version
+
+from packaging.requirements import Requirement
+
+from ...errors import Refusal
+from ...hardware.catalog import cards, find_cards
+from ...hardware.target import ANY_CARD, GpuRequest
+from ...plugins import LANES, installed, lane_versions
+from ...spec.schema import Resources, Task
+from .settings import Settings
+
+LONGEST_SECONDS = 24 * 3600
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+# Each of these may be served by either of two cards.
+_LOOSE_NAMES = ("A100", "H100", "B200+")
+_MOST_CARDS = 8
+_FEWER_CARDS = {"A10": 4, "A10G": 4}
+# For the container to start its worker, and to commit the volume.
+_MARGIN_SECONDS = 120
+
+
+@dataclass(frozen=True, kw_only=True)
+class FunctionRequest:
+    gpu: str | None
+    cpu: int | None
+    memory: int | None
+    timeout: int
+    secrets: tuple[str, ...]
+    # When the worker stops its child, so that a checkpoint is on the volume before the timeout.
+    stop_after: float
+
+
+def gpu_name(request: GpuRequest) -> str:
+    if request.card.upper() in _LOOSE_NAMES:
+        name = request.card.upper()
+    elif request.card == ANY_CARD:
+        name = "T4"
+    elif not (name := next((card.modal for card in find_cards(request.card) if card.modal), "")):
+        offered = ", ".join(card.id for card in cards() if card.modal)
+        raise Refusal(f"Modal has no {request.card}. Pass --gpu one of {offered}, or b200+ for a B200 or a B300.")
+    if request.count > (most := _FEWER_CARDS.get(name, _MOST_CARDS)):
+        raise Refusal(f"a Modal container has at most {most} x {name}. Pass --gpu {request.card}:{most} or fewer.")
+    return name
+
+
+def longest_seconds(settings: Settings) -> float:
+    if settings.max_time and settings.max_time.seconds > LONGEST_SECONDS:
+        raise Refusal("the site's max_time is more than Modal's 24 hours. Remove it: a longer task continues anyway.")
+    return settings.max_time.seconds if settings.max_time else LONGEST_SECONDS
+
+
+def function_request(resources: Resources, secrets: tuple[str, ...], settings: Settings) -> FunctionRequest:
+    if resources.nodes > 1:
+        raise Refusal(f"the job asks for {resources.nodes} nodes, and a Modal task has one. Set resources.nodes=1.")
+    longest, gpu = longest_seconds(settings), resources.gpu
+    reserve = min(resources.grace.seconds + _MARGIN_SECONDS, longest / 2)
+    timeout = min(longest, resources.time.seconds + reserve + _MARGIN_SECONDS if resources.time else math.inf)
+    return FunctionRequest(
+        gpu=f"{gpu_name(gpu)}:{gpu.count}".removesuffix(":1") if gpu.count else None,
+        cpu=resources.cpus,
+        memory=resources.memory.mib if resources.memory else None,
+        # Modal's shortest is ten seconds.
+        timeout=max(10, math.ceil(timeout)),
+        secrets=secrets,
+        stop_after=timeout - reserve,
+    )
+
+
+def requirements(tasks: Sequence[Task], settings: Settings) -> list[str]:
+    """At the versions installed here, so that plans and cache keys hold there. Our own code is sent as files."""
+    lanes = {task.lane for task in tasks if task.lane}
+    sources = {"launch": "", **{dist.name: "lanes" for lane in lanes if (dist := installed(LANES)[lane].dist)}}
+    names = {name for lane in lanes for name in lane_versions(lane)}
+    for source, extra in sources.items():
+        for needed in map(Requirement, distribution(source).requires or ()):
+            if needed.marker is None or needed.marker.evaluate({"extra": extra}):
+                names.add(needed.name)
+    # Every card and driver of Modal's is new enough for CUDA 13.
+    extras = {"jax": "[cuda13]"} if any(task.lane and task.options.resources.gpu.count for task in tasks) else {}
+    return [
+        *(f"{name}{extras.get(name, '')}=={version(name)}" for name in sorted(names - sources.keys())),
+        *settings.pip,
+    ]

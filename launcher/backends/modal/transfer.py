@@ -1,0 +1,98 @@
+"""Files between the state folder and its twin on the volume. Both use the same relative paths."""
+
+import io
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import modal
+from modal.exception import NotFoundError
+from modal.types import FileEntry, FileEntryType
+
+from ...errors import LaunchError
+from ...store.home import Home
+from .remote import TIMEOUT_SECONDS, within
+from .settings import Settings
+
+# A transfer that is slower than this is taken to have stalled.
+_SLOWEST_BYTES_A_SECOND = 100_000
+
+
+def files_under(path: Path, *, follow: bool = False) -> Iterator[Path]:
+    """Without `follow`, a symbolic link is listed as itself."""
+    if (path.is_symlink() and not follow) or path.is_file():
+        yield path
+    elif path.is_dir():
+        for child in sorted(path.iterdir()):
+            # A link to a folder above it would never end.
+            if not (follow and child.is_symlink() and path.resolve().is_relative_to(child.resolve())):
+                yield from files_under(child, follow=follow)
+
+
+def _seconds(size: int) -> float:
+    return TIMEOUT_SECONDS + size / _SLOWEST_BYTES_A_SECOND
+
+
+class Store:
+    def __init__(self, settings: Settings, home: Home) -> None:
+        self.volume = modal.Volume.from_name(
+            settings.volume, environment_name=settings.environment, create_if_missing=True
+        )
+        self._home = home.path
+
+    def name(self, path: Path) -> str:
+        return str(path.relative_to(self._home))
+
+    def upload(self, files: Mapping[str, Path]) -> None:
+        """All or none. Modal is sent only the contents that it does not have."""
+
+        def send() -> None:
+            with self.volume.batch_upload(force=True) as batch:
+                for name, path in files.items():
+                    batch.put_file(path, name)
+
+        within("uploading", send, _seconds(sum(path.stat().st_size + 10_000 for path in files.values())))
+
+    def entries(self, name: str, *, recursive: bool = False) -> list[FileEntry]:
+        def listing() -> list[FileEntry]:
+            with suppress(NotFoundError):
+                return self.volume.listdir(name, recursive=recursive)
+            return []
+
+        return within(f"listing {name}", listing)
+
+    def remove(self, path: Path) -> None:
+        if self.entries(self.name(path)):
+            within(f"removing {path.name}", lambda: self.volume.remove_file(self.name(path)))
+
+    def read(self, path: Path) -> bytes:
+        buffer = io.BytesIO()
+        within(f"reading {path.name}", lambda: self.volume.read_file_into_fileobj(self.name(path), buffer))
+        return buffer.getvalue()
+
+    def download(self, name: str, path: Path, size: int) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{path.name}.{os.getpid()}")
+        with partial.open("wb") as file:
+            within(f"downloading {name}", lambda: self.volume.read_file_into_fileobj(name, file), _seconds(size))
+        partial.replace(path)
+
+    def download_folder(self, folder: Path) -> None:
+        """It gets its name only when it is whole, since a folder in the cache counts as a hit."""
+        name, partial = self.name(folder), folder.with_name(f".{folder.name}.{os.getpid()}")
+        entries = self.entries(name, recursive=True)
+        if not entries and name not in (entry.path.strip("/") for entry in self.entries(self.name(folder.parent))):
+            raise LaunchError(f"{name} is no longer on the volume. Run the spec again.")
+        partial.mkdir(parents=True)
+        try:
+            for entry in entries:
+                path = partial / Path(entry.path.lstrip("/")).relative_to(name)
+                if entry.type == FileEntryType.DIRECTORY:
+                    path.mkdir(parents=True, exist_ok=True)
+                else:
+                    self.download(entry.path, path, entry.size)
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)

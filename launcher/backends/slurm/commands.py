@@ -1,0 +1,45 @@
+"""Slurm's programs, each with a deadline and in a clean environment."""
+
+import os
+import shutil
+from collections.abc import Sequence
+
+from ...errors import Refusal
+from ...hardware.probes.masks import HIP_MASKS, MASKS
+from ...hardware.probes.tool import ProbeError, ask
+
+TIMEOUT_SECONDS = 60
+
+# What an allocation leaves in the environment, and would pass on to a job that is submitted from inside it.
+_OF_AN_ALLOCATION = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SUBMITIT_", "GPU_DEVICE_ORDINAL")
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+# A variable beats the script. The user's other SBATCH_ defaults are kept.
+_OURS = ("SBATCH_JOB_NAME", "SBATCH_EXPORT", "SBATCH_SIGNAL", "SBATCH_NO_REQUEUE", "SBATCH_ARRAY_INX", "SBATCH_WAIT")
+
+
+class SlurmError(Refusal):
+    pass
+
+
+def submit_environment() -> dict[str, str]:
+    dropped = (*MASKS.values(), *HIP_MASKS, *_OURS)
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _KEPT or not (name in dropped or name.startswith(_OF_AN_ALLOCATION))
+    }
+
+
+def slurm(*command: str, name: str | None = None) -> str:
+    if not shutil.which(command[0]):
+        raise SlurmError(f"{command[0]} is not on PATH. Run launch on the cluster's login node.")
+    # These would filter or reshape what is printed.
+    environment = _without(submit_environment(), ("SQUEUE_", "SINFO_", "SCANCEL_"))
+    try:
+        return ask(command, environment, TIMEOUT_SECONDS, name).checked()
+    except ProbeError as error:
+        raise SlurmError(str(error)) from None
+
+
+def _without(environment: dict[str, str], prefixes: Sequence[str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if not name.startswith(tuple(prefixes))}

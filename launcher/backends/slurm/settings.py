@@ -1,0 +1,25 @@
+"""A Slurm site's keys."""
+
+from dataclasses import dataclass, field
+
+from ...lane import setting
+from ...spec.units import Duration
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    partition: tuple[str, ...] | str = ()
+    account: str | None = None
+    qos: str | None = None
+    # Shell lines that run before the worker.
+    setup: tuple[str, ...] = ()
+    # Further options of sbatch, by their long names. `true` gives one that takes no value.
+    sbatch: dict[str, str] = field(default_factory=dict)
+    # By partition, the card that it has, where neither its GRES nor its features say.
+    cards: dict[str, str] = field(default_factory=dict)
+    max_time: Duration | None = None
+    max_parallel: int = setting("tasks of one step at a time", 256, minimum=1)
+
+    @property
+    def partitions(self) -> tuple[str, ...]:
+        return tuple(self.partition.split(",")) if isinstance(self.partition, str) else self.partition

@@ -1,0 +1,40 @@
+"""What a backend has given a worker, and the plan that follows from it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..hardware.device import Device
+from ..hardware.probes import probe
+from ..hardware.target import ANY_CARD, GpuRequest, choose_target
+from ..rules.here import plan_here, task_software
+from ..rules.plan import Plan
+from ..spec.schema import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allocation:
+    # The cards, where the backend has already probed them.
+    devices: Sequence[Device] | None = None
+    # A scheduler chose the cards, and starts a new worker for a task that is left pending.
+    is_remote: bool = False
+    # When the worker must stop its child, on the clock of `time.monotonic`.
+    deadline: float | None = None
+    # Whether a lock on the cache holds against other runs.
+    has_locks: bool = True
+    # Runs the rest of its words once on each node, and passes SIGUSR1 on to them.
+    on_each_node: tuple[str, ...] = ()
+    # Where the other nodes reach this one.
+    address: str = ""
+
+
+def plan_for(task: Task, allocation: Allocation) -> Plan:
+    resources = task.options.resources
+    request, devices = resources.gpu, allocation.devices
+    if devices is None:
+        devices = probe(os.environ) if request.count else ()
+    if allocation.is_remote and devices and len(request.matching(devices)) < request.count:
+        # An H200 may come for an H100, and a cluster's name for a card need not be its driver's.
+        request = GpuRequest(ANY_CARD, request.count)
+    target = choose_target(request, devices, cpu_fallback=resources.cpu_fallback)
+    return plan_here(task.options, target, task_software(task, target, os.environ), os.environ)

@@ -15,6 +15,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    Workspace.compilation_cache = tmp_path_factory.mktemp("compiled")
+
+
 @pytest.fixture
 def workspace(tmp_path):
     with Workspace(tmp_path) as workspace:

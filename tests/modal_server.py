@@ -314,7 +314,11 @@ class Service:
 def modal_for(workspace, folder):
     """Points the workspace's client at a new server, and at nothing else."""
     folder.mkdir()
-    container_env = {name: workspace.env[name] for name in ("PATH", "LAUNCH_NVML")}
+    container_env = {
+        name: value
+        for name, value in workspace.env.items()
+        if name in ("PATH", "LAUNCH_NVML") or name.startswith("JAX_")
+    }
     service, started = Service(folder, container_env), threading.Event()
     thread = threading.Thread(target=lambda: asyncio.run(service.serve(started)), daemon=True)
     thread.start()

@@ -45,6 +45,7 @@ NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=4 RealMe
 PartitionName=main Nodes=n1,n2 Default=YES MaxTime=2-00:00:00 PriorityTier=1
 PartitionName=short Nodes=n1,n2 MaxTime=1 PriorityTier=1
 PartitionName=urgent Nodes=n1,n2 PriorityTier=2
+PartitionName=paused Nodes=n1,n2 State=DOWN
 """
 
 
@@ -57,6 +58,18 @@ class Cluster:
         return subprocess.run(
             command, env=clean, capture_output=True, text=True, check=check, timeout=120
         ).stdout.strip()
+
+    @contextmanager
+    def reconfigured(self, old, new):
+        path = Path(self.env["SLURM_CONF"])
+        text = path.read_text()
+        try:
+            path.write_text(text.replace(old, new))
+            self("scontrol", "reconfigure")
+            yield
+        finally:
+            path.write_text(text)
+            self("scontrol", "reconfigure")
 
     def drain(self):
         self("scancel", "--user=root")

@@ -63,6 +63,9 @@ def states(document):
 
 
 class Workspace:
+    # Set for the session, so that children compile each program once.
+    compilation_cache = None
+
     def __init__(self, path):
         self.path, self._cancelled = path, set()
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
@@ -71,6 +74,11 @@ class Workspace:
         # No test may reach the real cards, or the user's own site file, cluster or Modal account.
         self.env |= {"LAUNCH_NVML": "0", "XDG_CONFIG_HOME": str(path / "config")}
         self.env |= {"SLURM_CONF": os.devnull, "MODAL_CONFIG_PATH": str(path / "no-modal.toml")}
+
+        self.env |= {
+            "JAX_COMPILATION_CACHE_DIR": str(self.compilation_cache),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05",
+        }
 
     def __enter__(self):
         return self

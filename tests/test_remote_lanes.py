@@ -1,0 +1,80 @@
+"""The QAD pipeline on a tiny model, on each backend."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import CONFIGS, Workspace, by_id, wait_until
+
+# The same arithmetic, summed in another order.
+TWO_NODE_TOLERANCE = 1e-3
+
+
+@pytest.fixture(scope="module")
+def job(tiny_folder):
+    sizes = [
+        "vars.samples=4",
+        "vars.train_samples=4",
+        "vars.tokens=64",
+        "vars.steps=4",
+        "steps.eval_qad.with.samples=4",
+    ]
+    without = ["steps.rtn=null", "steps.eval_rtn=null", "steps.eval_yaqa=null"]
+    return [CONFIGS / "qad.yaml", f"vars.model={tiny_folder}", *sizes, *without, "resources.cpus=1", "--gpu", "t4"]
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory, job):
+    with Workspace(tmp_path_factory.mktemp("local")) as workspace:
+        return by_id(workspace.json("run", *job))
+
+
+def weights(task):
+    return Path(task["output"], "model/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("backend", ["slurm", "modal"])
+def test_the_pipeline_gives_the_same_metrics_and_model_everywhere(request, workspace, job, local, backend):
+    request.getfixturevalue(backend)
+    remote = by_id(workspace.json("run", *job, "--on", backend))
+    assert {name: task["metrics"] for name, task in remote.items()} == {
+        name: task["metrics"] for name, task in local.items()
+    }
+    workspace.launch("fetch", "train")
+    assert weights(remote["train"]) == weights(local["train"])
+    assert [Path(task["output"]).name for task in remote.values()] == [
+        Path(task["output"]).name for task in local.values()
+    ]
+
+
+def training(local, steps):
+    settings = {"model": local["quantize"]["output"], "data": local["dataset"]["output"], "steps": steps}
+    return {"lane": "qad.train", "with": settings, "resources": {"grace": "50s"}}
+
+
+def spec_of(**steps):
+    return {"resources": {"gpu": "t4", "cpu_fallback": True}, "steps": steps}
+
+
+def test_training_that_is_requeued_ends_with_the_same_weights(slurm, workspace, local):
+    slurm.run(spec_of(train=training(local, 400) | {"cache": False}), "--detach")
+    wait_until(lambda: "step 2:" in workspace.launch("logs").stdout)
+    slurm.handle("scontrol", "requeue", slurm.handle("squeue", "-h", "-o", "%i"))
+    (requeued,) = workspace.finished()["tasks"]
+    assert requeued["attempts"] == 2 and "resuming from the checkpoint at step" in workspace.launch("logs").stdout
+    assert weights(requeued) == weights(workspace.json("run", "spec.yaml")["tasks"][0])
+
+
+def test_two_nodes_match_one(slurm, workspace, local):
+    from launcher_jobs.core.sketch_store import load_sketch
+
+    calibration = {"lane": "yaqa.calibrate", "with": {"model": local["import"]["output"], "samples": 4, "tokens": 64}}
+    tasks = by_id(slurm.run(spec_of(calibrate=calibration, train=training(local, 4)), "resources.nodes=2"))
+    assert tasks["train"]["rewrites"]["jax.mesh"] == "data" and "1: step 4" in workspace.launch("logs", "train").stdout
+    losses = [json.loads(Path(each["train"]["output"], "losses.json").read_text()) for each in (tasks, local)]
+    assert losses[0] == pytest.approx(losses[1], rel=TWO_NODE_TOLERANCE)
+    on_two, on_one = (load_sketch(Path(each["calibrate"]["output"])) for each in (tasks, local))
+    for path, factors in on_one.items():
+        for one, two in zip(factors, on_two[path], strict=True):
+            assert np.linalg.norm(one - two) <= TWO_NODE_TOLERANCE * np.linalg.norm(one)

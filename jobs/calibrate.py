@@ -32,12 +32,11 @@ def run(settings: Settings, context: Context) -> Metrics:
     from .core.data import answered, batches, read_sequences
     from .core.mesh import batch_rows, device_sharding, put_batch
     from .core.model import load_model, place
-    from .core.nodes import join_nodes, leave_nodes
+    from .core.nodes import leave_nodes
     from .core.provenance import fingerprint, write_provenance, write_seen
     from .core.sketch import empty_sums, sketch_step
     from .core.sketch_store import pack, save_sketch
 
-    join_nodes(context.node)
     model, data = load_model(settings.model), data_path(settings.data)
     sequences = read_sequences(data, model, settings.samples, settings.tokens)
     if len(sequences) < settings.samples:
@@ -61,7 +60,7 @@ def run(settings: Settings, context: Context) -> Metrics:
         next(iter(sums.values())).input.block_until_ready()
 
     sketch = {path: [pack(total) / len(samples) for total in sums.pop(path)] for path in list(sums)}
-    if not leave_nodes(context.node):
+    if not leave_nodes(context.node, restart_jax=True):
         return {}
     save_sketch(sketch, context.output)
     counts = {"samples": len(samples), "tokens": int(sequences.lengths.sum())}

@@ -35,11 +35,10 @@ def run(settings: Settings, context: Context) -> Metrics:
     from .core.distill import Schedule
     from .core.mesh import device_sharding
     from .core.model import load_model, size_mib, vocabulary_digest
-    from .core.nodes import join_nodes, leave_nodes, on_any_node
+    from .core.nodes import leave_nodes, on_any_node
     from .core.publish import publish_model
     from .core.trainer import Trainer, batch_samples
 
-    join_nodes(context.node)
     model = load_model(settings.model)
     dataset = Dataset(settings.data, vocabulary_digest(model))
     trainer = Trainer(model, device_sharding(context.parallel), settings.seed)

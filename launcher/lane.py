@@ -104,7 +104,7 @@ class Lane[Settings]:
     prepare: Callable[[Settings], Settings] | None = None
     # Combines the outputs of the shards, in order. A lane without it cannot be sharded.
     merge: Callable[[Settings, Sequence[Path], Context], Metrics] | None = None
-    # It can run as one process on each of several nodes. Any other lane gets one node, whatever the spec asks for.
+    # It can run as one process on each of several nodes, over `jax.distributed`. Any other lane gets one node.
     spans_nodes: bool = False
     # Distributions that must be installed. Their versions are part of the cache key.
     packages: tuple[str, ...] = ()

@@ -35,7 +35,7 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,requeue_delay=1
 # A requeued job waits until its old credential has expired.
 AuthInfo=socket={folder}/munge.socket,cred_expire=5
-MaxArraySize=5
+MaxArraySize={largest_array}
 KillWait=60
 ReturnToService=2
 PreemptType=preempt/partition_prio
@@ -58,18 +58,6 @@ class Cluster:
         return subprocess.run(
             command, env=clean, capture_output=True, text=True, check=check, timeout=120
         ).stdout.strip()
-
-    @contextmanager
-    def reconfigured(self, old, new):
-        path = Path(self.env["SLURM_CONF"])
-        text = path.read_text()
-        try:
-            path.write_text(text.replace(old, new))
-            self("scontrol", "reconfigure")
-            yield
-        finally:
-            path.write_text(text)
-            self("scontrol", "reconfigure")
 
     def drain(self):
         self("scancel", "--user=root")
@@ -97,7 +85,7 @@ def _daemon(folder, name, *command):
 
 
 @contextmanager
-def running_cluster():
+def running_cluster(largest_array=5):
     if os.geteuid() != 0 or not all(
         shutil.which(name, path=SEARCH_PATH) for name in ("munged", "slurmctld", "slurmd", "sbatch")
     ):
@@ -107,7 +95,7 @@ def running_cluster():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm", dir="/tmp")))
         folder.chmod(0o755)
         host = socket.gethostname().partition(".")[0]
-        config = CONFIG.format(host=host, folder=folder, ports=_free_ports(3))
+        config = CONFIG.format(host=host, folder=folder, ports=_free_ports(3), largest_array=largest_array)
         (folder / "slurm.conf").write_text(config)
         for index in range(4):
             os.mknod(folder / f"gpu{index}", 0o666 | stat.S_IFCHR, os.makedev(1, 3))

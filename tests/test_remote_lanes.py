@@ -31,7 +31,10 @@ def local(tmp_path_factory, job):
 
 
 def weights(task):
-    return Path(task["output"], "model/model.safetensors").read_bytes()
+    """The header, whose keys come in any order, and every byte after it."""
+    data = Path(task["output"], "model/model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    return json.loads(data[8:end]), data[end:]
 
 
 @pytest.mark.parametrize("backend", ["slurm", "modal"])

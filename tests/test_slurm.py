@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sites import CHECKPOINTING, shell
+from slurm_cluster import running_cluster
 from support import by_id, doc_examples, states, wait_until
 
 from launcher.backends.slurm import commands
@@ -161,10 +162,11 @@ def test_scheduler_calls_grow_with_arrays_and_not_with_tasks(slurm, workspace):
     """The partition is down, so that the thousand jobs stay in the queue."""
     calls = count_calls(workspace)
     slurm.configure(partition="paused", max_parallel=30)
-    with slurm.handle.reconfigured("MaxArraySize=5", "MaxArraySize=400"):
+    with running_cluster(largest_array=400) as cluster:
+        workspace.env |= cluster.env
         assert len(slurm.run(sweep(1000, a=shell("echo ${vars.n}")), "--detach")["tasks"]) == 1000
         assert calls() == ["sbatch"] * 3 + ["scontrol", "sinfo", "squeue"]
-        assert sorted(slurm.handle("squeue", "-h", "-o", "%K").split()) == ["0-199%10", "0-399%10", "0-399%10"]
+        assert sorted(cluster("squeue", "-h", "-o", "%K").split()) == ["0-199%10", "0-399%10", "0-399%10"]
         tasks = workspace.json("status")["tasks"]
         assert calls().count("squeue") == 2 and len(calls()) == 7 and "is queued" in tasks[-1]["detail"]
         assert set(states(workspace.json("cancel")).values()) == {"cancelled"} and calls().count("scancel") == 1

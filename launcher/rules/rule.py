@@ -26,6 +26,10 @@ class Facts:
     xla_flags: Flags
     rewrites: Mapping[str, object]
 
+    @property
+    def is_lane(self) -> bool:
+        return self.software.python is not None and self.software.python.program == "launcher"
+
     def card(self, lowest: tuple[int, int] = (0, 0), below: tuple[int, int] = (999, 0)) -> Device | None:
         """Any NVIDIA card with a capability in this range, so that the weakest of mixed cards decides."""
         return next((card for card in self.target.cards if card.capability_in(lowest, below)), None)

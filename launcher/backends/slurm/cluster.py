@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ...errors import Refusal, suggest
 from ...hardware.catalog import Card, find_cards, fold
@@ -38,7 +38,8 @@ class Placement:
     constraint: str | None = None
     # The partition's time limit.
     seconds: float = math.inf
-    target: Target
+    # One request can reach nodes with different cards, of which this is the first.
+    target: Target = field(compare=False)
 
 
 def parse_gres(text: str) -> dict[str, int]:

@@ -22,8 +22,7 @@ def _cudnn(software: Software) -> tuple[int, ...]:
 
 def _unfit(facts: Facts, why: str) -> Effect:
     """A lane is sure to use JAX, and is refused. Any other program may not, and gets a warning."""
-    python = facts.software.python
-    return Effect(why, refuses=python is not None and python.program == "launcher")
+    return Effect(why, refuses=facts.is_lane)
 
 
 @rule(

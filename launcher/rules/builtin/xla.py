@@ -31,6 +31,18 @@ def platform(facts: Facts) -> Effect | None:
 
 
 @rule(
+    when="a lane runs on several nodes",
+    does="calls `jax.distributed.initialize` before JAX first needs a device",
+    source="https://docs.jax.dev/en/latest/multi_process.html",
+)
+def distributed(facts: Facts) -> Effect | None:
+    if facts.resources.nodes == 1 or not facts.is_lane:
+        return None
+    why = "the nodes must be joined before JAX starts, which importing lalamo already does"
+    return Effect(why, rewrites={"jax.distributed": True})
+
+
+@rule(
     when="CPU devices stand in for a card",
     does="`GLIBC_TUNABLES=glibc.malloc.hugetlb=1`",
     source="https://www.gnu.org/software/libc/manual/html_node/Memory-Allocation-Tunables.html",

@@ -1,4 +1,4 @@
-"""Verifies, when the program first needs a device, that XLA has the flags and that JAX is on the planned platform."""
+"""When the program first needs a device: joins its nodes, and verifies XLA's flags and JAX's platform."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 TESTED_WITH = "0.11 and 0.12"
 
+_BRIDGE = "jax._src.xla_bridge"
 # XLA reads its flags once, and shows few of them. Equal flags give equal bytes here, in any process.
 _PRINT_OPTIONS = (
     "import sys; sys.path[:] = sys.argv[1:]; from jaxlib import xla_client; "
@@ -98,6 +99,29 @@ def _watch_start(checks: dict[str, Any], bridge: Any) -> None:
     bridge.backends = backends
 
 
+def _join_nodes_first(bridge: Any) -> None:
+    start, waiting = bridge.backends, [True]
+
+    @wraps(start)
+    def backends() -> Any:
+        if waiting:
+            waiting.clear()
+            # That service would take SIGTERM for itself.
+            sys.modules["jax"].config.update("jax_enable_preemption_service", False)
+            if os.environ["JAX_COORDINATOR_ADDRESS"].startswith("127."):
+                # With every node on one machine, CPU collectives need not listen on the network.
+                make = bridge._jax.make_gloo_tcp_collectives
+                bridge._jax.make_gloo_tcp_collectives = partial(make, hostname="127.0.0.1")
+            sys.modules["jax"].distributed.initialize(
+                num_processes=int(os.environ["JAX_NUM_PROCESSES"]),
+                process_id=int(os.environ["JAX_PROCESS_ID"]),
+                cluster_detection_method="deactivate",
+            )
+        return start()
+
+    bridge.backends = backends
+
+
 def _verify_version(planned: str, module: Any) -> None:
     if module.__version__.split(".")[:3] != planned.partition("+")[0].split(".")[:3]:
         fail(
@@ -107,7 +131,11 @@ def _verify_version(planned: str, module: Any) -> None:
 
 
 def patches(rewrites: dict[str, Any], checks: dict[str, Any]) -> Patches:
-    found: Patches = {"jax._src.xla_bridge": [("jax.checks", partial(_watch_start, checks))]} if checks else {}
+    found: Patches = {}
+    if rewrites.get("jax.distributed"):
+        found[_BRIDGE] = [("jax.distributed", _join_nodes_first)]
+    if checks:
+        found.setdefault(_BRIDGE, []).append(("jax.checks", partial(_watch_start, checks)))
     if "jax" in checks.get("versions", ()):
         found["jax"] = [("jax.checks", partial(_verify_version, checks["versions"]["jax"]))]
     return found

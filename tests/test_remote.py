@@ -58,7 +58,7 @@ def test_a_failure_is_paid_for_once_skips_its_followers_and_can_be_resumed(site,
     assert states(failed) == {"good": "succeeded", "bad": "failed", "next": "skipped", "last": "skipped"}
     assert [by_id(failed)["bad"][key] for key in ("attempts", "cause")] == [1, "failed"]
     assert "| out of resource" in workspace.launch("status").stderr
-    assert site.name != "slurm" or site.handle("squeue", "--noheader") == ""
+    assert site.name != "slurm" or site.handle("squeue", "--noheader", "--states=pending,running") == ""
     resumed = workspace.json("resume")
     assert resumed["state"] == "succeeded" and by_id(resumed)["good"]["attempts"] == 1
     assert states(site.run({"steps": {"renamed": steps["good"]}})) == {"renamed": "cached"}

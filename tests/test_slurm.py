@@ -155,7 +155,7 @@ def test_a_sweep_larger_than_an_array_runs_each_point_once_and_one_failure_spare
         ("first.6", "failed"),
         ("second.6", "skipped"),
     ]
-    assert slurm.handle("squeue", "--noheader") == ""
+    assert slurm.handle("squeue", "--noheader", "--states=pending,running") == ""
 
 
 def test_scheduler_calls_grow_with_arrays_and_not_with_tasks(slurm, workspace):
@@ -272,6 +272,18 @@ def test_each_node_gets_the_rendezvous_and_the_signal_to_stop(slurm, workspace):
     output = workspace.path / workspace.finished()["tasks"][0]["output"]
     first, second = ((output / rank).read_text().split() for rank in "01")
     assert (first[:2], second[:2]) == (["0/2", "0"], ["1/2", "1"]) and len({*first[2:], *second[2:]}) == 1
+
+
+@pytest.mark.parametrize(("number", "state"), [(signal.SIGHUP, "succeeded"), (signal.SIGINT, "cancelled")])
+def test_ctrl_c_cancels_an_attached_run_and_a_dropped_connection_does_not(slurm, workspace, number, state):
+    wait = f"echo > {workspace.path}/started; until [ -e {workspace.path}/go ]; do sleep 0.1; done"
+    workspace.write("spec.yaml", json.dumps({"steps": {"a": shell(wait)}}))
+    with workspace.start("run", "spec.yaml", "--on", "slurm", before=["env", "--default-signal=HUP"]) as process:
+        workspace.read("started")
+        process.send_signal(number)
+        process.communicate()
+    workspace.write("go", "")
+    assert (process.returncode, workspace.finished()["state"]) == (128 + number, state)
 
 
 def test_the_manuals_site_plans(placed, workspace):

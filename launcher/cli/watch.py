@@ -88,17 +88,24 @@ def follow(run: Run, stops: list[int], *, detach: bool, as_json: bool) -> int:
         _watch(view, stops)
     except OSError as error:
         # A terminal that has closed can fail a write before its hang-up is seen.
-        if stops or error.errno == errno.EIO:
+        if _asks_to_cancel(view, stops or [signal.SIGHUP] * (error.errno == errno.EIO)):
             view.backend.cancel(run)
         raise
     report(view, as_json=as_json)
     return 0 if view.state == State.SUCCEEDED else 128 + stops[0] if stops else 1
 
 
+def _asks_to_cancel(view: RunView, stops: Sequence[int]) -> bool:
+    """A dropped connection must not cost a remote run its place in the queue."""
+    return any(number != signal.SIGHUP or not view.backend.is_remote for number in stops)
+
+
 def _watch(view: RunView, stops: list[int]) -> None:
     cancelling = False
     with open_display(view) as display:
         for _ in pauses():
+            if stops and not _asks_to_cancel(view, stops):
+                break
             if stops:
                 view.backend.cancel(view.run)
             if stops and not cancelling:

@@ -16,6 +16,7 @@ from ..plugins import LANES, installed
 from ..spec.schema import Task
 from .digests import Digests
 from .files import write_json
+from .home import Home
 from .records import Snapshot
 from .runs import Run
 
@@ -30,58 +31,80 @@ def take_snapshot(run: Run, tasks: Sequence[Task], *, shares_files: bool) -> Sna
     """Without `shares_files`, inputs outside the code get a place under `inputs/`, which the backend fills."""
     here = Path.cwd()
     root = Path(top.strip()) if (top := _git(here, "rev-parse", "--show-toplevel")) else here
-    code = run.folder / "code"
-    _copy_project(root, code, run.home.path.resolve())
-    (code / here.relative_to(root)).mkdir(parents=True, exist_ok=True)
+    copies = _Copies(root, run.folder / "code", run.home, shares_files)
+    _copy_project(root, copies.code, run.home.path.resolve())
+    directory = copies.code / here.relative_to(root)
+    directory.mkdir(parents=True, exist_ok=True)
     _copy_packages({task.lane for task in tasks if task.lane}, run.folder / "packages")
     with site.section("cards") as cards:
         write_json(run.folder / "site.json", {"cards": cards})
-
-    def copy_of(path: Path) -> Path | None:
-        path = Path(os.path.normpath(path))
-        return code / path.relative_to(root) if path.is_relative_to(root) else None
-
-    def stored(path: Path) -> str:
-        return str(path.relative_to(run.home.path))
-
-    digests, moved = Digests(run.home), {}
     for name in sorted({name for task in tasks for name in task.files}):
-        copy = copy_of(Path(name))
-        if (
-            copy is not None
-            and copy.exists()
-            and copy.resolve().is_relative_to(code.resolve())
-            and digests.of(copy) == digests.of(Path(name))
-        ):
-            moved[name] = stored(copy)
-            continue
-        if not shares_files:
-            moved[name] = f"inputs/{digests.of(Path(name))}/{Path(name).name}"
-        # An ignored input stays within a command's reach, by the same relative path. Behind a link lie the originals.
-        if copy is not None and copy != code and not any(map(Path.is_symlink, copy.parents[: -len(code.parts)])):
-            _link(copy, Path(name) if shares_files else Path(os.path.relpath(run.home.path / moved[name], copy.parent)))
-    for word in {word for task in tasks for word in task.command if word.startswith(f"{root}/")} - moved.keys():
-        if (copy := copy_of(Path(word))) and copy.is_file():
-            moved[word] = stored(copy)
-    for program in {task.command[0] for task in tasks if task.command and "/" in task.command[0]} - moved.keys():
-        # Such as .venv/bin/python, which is not copied.
-        if shares_files and Path(program).exists() and not (code / here.relative_to(root) / program).exists():
-            moved[program] = str(here / program)
-    importable = [copy for folder in _import_folders(tasks) if (copy := copy_of(folder)) and copy.is_dir()]
+        copies.place_input(name)
+    for word, is_program in {(word, index == 0) for task in tasks for index, word in enumerate(task.command)}:
+        copies.place_word(word, is_program=is_program)
+    importable = [copy for folder in _import_folders(tasks) if (copy := copies.of(folder)) and copy.is_dir()]
     return Snapshot(
-        directory=stored(code / here.relative_to(root)),
+        directory=copies.stored(directory),
         root=str(root),
-        moved=moved,
-        python_path=tuple(dict.fromkeys(map(stored, importable))),
+        moved=copies.moved,
+        python_path=tuple(dict.fromkeys(map(copies.stored, importable))),
     )
 
 
-def _link(copy: Path, target: Path) -> None:
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    if copy.is_dir() and not copy.is_symlink():
-        shutil.rmtree(copy)
-    copy.unlink(missing_ok=True)
-    copy.symlink_to(target)
+class _Copies:
+    """Works out where a job finds each path that its task names."""
+
+    def __init__(self, root: Path, code: Path, home: Home, shares_files: bool) -> None:
+        self.code = code
+        self.moved: dict[str, str] = {}
+        self._root, self._home, self._shares_files, self._digests = root, home, shares_files, Digests(home)
+
+    def of(self, path: Path) -> Path | None:
+        path = Path(os.path.normpath(path))
+        return self.code / path.relative_to(self._root) if path.is_relative_to(self._root) else None
+
+    def stored(self, path: Path) -> str:
+        return str(path.relative_to(self._home.path))
+
+    def place_input(self, name: str) -> None:
+        original, copy = Path(name), self.of(Path(name))
+        # Behind a link that leaves the copy lie the originals, which must not be touched.
+        if copy is not None and not copy.resolve().is_relative_to(self.code.resolve()):
+            copy = None
+        if copy is not None and copy.exists() and self._digests.of(copy) == self._digests.of(original):
+            self.moved[name] = self.stored(copy)
+            return
+        if not self._shares_files:
+            self.moved[name] = f"inputs/{self._digests.of(original)}/{original.name}"
+        if copy is not None:
+            if self._shares_files:
+                self.moved[name] = self.stored(copy)
+            self._link_ignored(original, copy, original if self._shares_files else self._home.path / self.moved[name])
+
+    def _link_ignored(self, original: Path, copy: Path, target: Path) -> None:
+        """What was left out of an input stays within a command's reach, by the same relative path."""
+        if original.name in _NEVER or original == self._home.path or copy.is_symlink():
+            return
+        if not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.symlink_to(target if self._shares_files else os.path.relpath(target, copy.parent))
+        elif copy.is_dir():
+            for child in original.iterdir():
+                self._link_ignored(child, copy / child.name, target / child.name)
+
+    def place_word(self, word: str, *, is_program: bool) -> None:
+        if word in self.moved or "/" not in word or not os.path.exists(word):  # noqa: PTH110 (a word may be too long)
+            return
+        path = Path(word).absolute()
+        copy = self.of(path)
+        if Path(word).is_absolute():
+            if copy is not None and copy.is_file():
+                self.moved[word] = self.stored(copy)
+        # Such as ../data or .venv/bin/python, which would lead nowhere from the copy.
+        elif copy is None or (is_program and not copy.exists()):
+            place = self.moved.get(str(path), str(path) if self._shares_files else None)
+            if place is not None:
+                self.moved[word] = place
 
 
 def _import_folders(tasks: Sequence[Task]) -> Iterator[Path]:

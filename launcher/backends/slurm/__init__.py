@@ -95,7 +95,8 @@ class SlurmBackend(Backend):
     def submitting(self, run: Run) -> Iterator[None]:
         with claim(run):
             if queue.job_ids(run):
-                if any(job.is_live for job in queue.read_queue(run).values()):
+                unfinished = [task_id for task_id in run.tasks if run.status(task_id).state.is_active]
+                if queue.activity(run, queue.read_queue(run), unfinished).is_active:
                     raise still_running(run)
                 queue.cancel_jobs(run)
             run.cancel_request.unlink(missing_ok=True)

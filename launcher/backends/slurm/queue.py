@@ -73,4 +73,7 @@ def activity(run: Run, queue: dict[str, Job], unfinished: Collection[str]) -> Ac
             ended[task_id] = _ENDED.get(job.state if job else "", Cause.LOST), detail
         elif job.state == "PENDING":
             waiting[task_id] = f"job {job_id} is queued ({job.reason})"
-    return Activity(is_active=any(job.is_live for job in queue.values()), ended=ended, waiting=waiting)
+    # A node can take any time to clean up after a task that has recorded its end.
+    open_jobs = {ids.get(task_id) for task_id in unfinished}
+    is_active = any(job.is_live and (job.state != "COMPLETING" or job_id in open_jobs) for job_id, job in queue.items())
+    return Activity(is_active=is_active, ended=ended, waiting=waiting)

@@ -2,6 +2,8 @@ import os
 
 # Tests that compute in this process get two CPU devices, also on a machine with a GPU.
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2", LAUNCH_SITE=os.devnull)
+# A tiny model takes far longer to compile than to run.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 import environments
 import pytest
@@ -24,6 +26,12 @@ def compilation_cache(tmp_path_factory):
 def workspace(tmp_path):
     with Workspace(tmp_path) as workspace:
         yield workspace
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no core is left with one of them at the end."""
+    longest = ("test_smollm2.py", "test_pipeline.py", "test_remote_lanes.py", "test_slurm.py")
+    items.sort(key=lambda item: item.path.name not in longest)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -7,9 +7,14 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from launcher.errors import LaunchError
+from launcher.store.home import Home
+from launcher.store.runs import Run, run_ids
 
 ROOT = Path(__file__).parent.parent
 CONFIGS = ROOT / "configs"
@@ -31,6 +36,7 @@ _NOT_INHERITED = (
     "SLURM",
     "SBATCH_",
     "MODAL_",
+    "TF_",
 )
 
 
@@ -58,6 +64,18 @@ def by_id(document):
     return {task["id"]: task for task in document["tasks"]}
 
 
+def stock_reply(workspace, document):
+    """The manual's own script, on the trained model, with no launcher around it."""
+    is_int4 = "assert model.decoder.transformer.layers[0].mlp.up_projection.weights.spec.quantization_spec.bits == 4"
+    command = [
+        sys.executable,
+        "-c",
+        doc_examples("lanes.md", "python")[0] + is_int4,
+        by_id(document)["train"]["output"] + "/model",
+    ]
+    return subprocess.check_output(command, env=workspace.env | {"JAX_PLATFORMS": "cpu"}, text=True)
+
+
 def states(document):
     return {task["id"]: task["state"] for task in document["tasks"]}
 
@@ -79,6 +97,7 @@ class Workspace:
             "JAX_COMPILATION_CACHE_DIR": str(self.compilation_cache),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05",
         }
+        self.env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
     def __enter__(self):
         return self
@@ -87,14 +106,13 @@ class Workspace:
         self.cancel_all()
 
     def cancel_all(self):
-        from launcher.store.home import Home
-        from launcher.store.runs import Run, run_ids
-
         home = Home(self.path / ".launch")
         for run in (Run(home, run_id) for run_id in run_ids(home)):
-            if run.id not in self._cancelled and any(run.status(task_id).state.is_active for task_id in run.tasks):
-                self._cancelled.add(run.id)
-                self.start("cancel", run.id).communicate(timeout=120)
+            # A test may have damaged the record.
+            with suppress(LaunchError):
+                if run.id not in self._cancelled and any(run.status(task).state.is_active for task in run.tasks):
+                    self._cancelled.add(run.id)
+                    self.start("cancel", run.id).communicate(timeout=120)
 
     def write(self, name, text):
         path = self.path / name

@@ -1,12 +1,10 @@
 """configs/qad.yaml, in real child processes over real lalamo."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 from random_model import made_up_text
-from support import CONFIGS, Workspace, by_id, doc_examples, states
+from support import CONFIGS, Workspace, by_id, states, stock_reply
 
 SPEC = CONFIGS / "qad.yaml"
 EVALUATIONS = ("eval_rtn", "eval_yaqa", "eval_qad")
@@ -15,16 +13,6 @@ EVALUATIONS = ("eval_rtn", "eval_yaqa", "eval_qad")
 SAME_MODEL_TOLERANCE = 1e-4
 # YAQA and QAD feed those last digits into rounding decisions, and so end at different models that are as good.
 PIPELINE_TOLERANCE = 0.05
-
-CHAT = doc_examples("lanes.md", "python")[0]
-INT4 = "assert model.decoder.transformer.layers[0].mlp.up_projection.weights.spec.quantization_spec.bits == 4"
-
-
-def stock_reply(workspace, document):
-    model = by_id(document)["train"]["output"] + "/model"
-    return subprocess.check_output(
-        [sys.executable, "-c", CHAT + INT4, model], env=workspace.env | {"JAX_PLATFORMS": "cpu"}, text=True
-    )
 
 
 def divergences(document):
@@ -138,25 +126,3 @@ def test_prompts_in_bfloat16_under_an_h100s_settings(workspace, tiny_folder):
         "metrics"
     ]
     assert metrics["activations"] == "bfloat16" and 0 < metrics["kl"] < 1
-
-
-@pytest.mark.smollm
-def test_smollm2_from_the_hub_becomes_an_int4_model_that_chats(workspace):
-    sizes = [
-        "vars.samples=8",
-        "vars.train_samples=8",
-        "vars.tokens=64",
-        "vars.steps=2",
-        "steps.eval_qad.with.samples=4",
-    ]
-    without = ["steps.rtn=null", "steps.eval_rtn=null", "steps.eval_yaqa=null"]
-    document = workspace.json("run", SPEC, *sizes, *without, "--gpu", "t4")
-    metrics = by_id(document)["eval_qad"]["metrics"]
-    assert metrics["kl"] < 0.3 and metrics["size_mib"] < 120
-    assert "Paris" in stock_reply(workspace, document)
-
-    # With no hub to ask, the downloaded commit is used, and that is said.
-    workspace.env["HF_HUB_OFFLINE"] = "1"
-    result = workspace.launch("plan", SPEC, *sizes, *without, "--gpu", "t4", "--json")
-    assert all(task["cached"] for task in json.loads(result.stdout)["tasks"])
-    assert "downloaded commit" in result.stderr

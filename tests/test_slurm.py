@@ -170,6 +170,7 @@ def test_scheduler_calls_grow_with_arrays_and_not_with_tasks(slurm, workspace):
         tasks = workspace.json("status")["tasks"]
         assert calls().count("squeue") == 2 and len(calls()) == 7 and "is queued" in tasks[-1]["detail"]
         assert set(states(workspace.json("cancel")).values()) == {"cancelled"} and calls().count("scancel") == 1
+        workspace.cancel_all()
 
 
 def test_the_plan_is_the_script_that_is_submitted_also_from_inside_an_allocation(slurm, workspace):

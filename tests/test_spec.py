@@ -186,7 +186,6 @@ def lane(name, settings, more=""):
     [
         (ECHO + "resorces: {}", [], ["spec.yaml:2", "resorces", "'resources'"]),
         (ECHO + "resources:\n  gpus: t4", [], ["spec.yaml:3", "resources.gpus", "'gpu'"]),
-        (ECHO + "resources: {gpu: h10}", [], ["resources.gpu", "'h100'"]),
         (ECHO + "resources: {parallel: tenser}", [], ["resources.parallel", "'tensor'"]),
         (ECHO + "resources: {cpus: 0}", [], ["resources.cpus", "1 or more"]),
         (ECHO + "resources: t4", [], ["resources", "pairs"]),

@@ -45,7 +45,7 @@ def test_a_child_with_another_jax_than_was_planned_for_says_so(workspace, old_ja
 )
 def test_a_bad_flag_is_caught_before_anything_is_queued(workspace, inherited, written, parts):
     workspace.write("spec.yaml", "steps: {a: {command: [bash, -c, python a.py]}}\n" + written)
-    workspace.env |= {"XLA_FLAGS": inherited} if inherited else {}
+    workspace.env |= {"XLA_FLAGS": inherited, "TF_CPP_MIN_LOG_LEVEL": "3"} if inherited else {}
     message = workspace.launch("run", "spec.yaml", status=2).stderr
     assert [part for part in parts if part not in message] == [], message
     assert not (workspace.path / ".launch").exists()

@@ -103,6 +103,8 @@ def _complaint(python: str, variables: tuple[tuple[str, str], ...]) -> str | Non
     flags = xla_flags.parse(environment[XLA_FLAGS])
     # The trial must leave no dump among the job's.
     environment[XLA_FLAGS] = xla_flags.render({name: flags[name] for name in flags if name != "xla_dump_to"})
+    # At a higher level XLA prints its usage, and not what is wrong.
+    environment["TF_CPP_MIN_LOG_LEVEL"] = "0"
     trial = _COMPILE if "xla_backend_extra_options" in flags else _PARSE
     answer = ask([python, "-c", trial], environment, _TIMEOUT_SECONDS)
     # A jaxlib that does not load is not the flags' fault, and the job says so itself if it uses JAX.

@@ -1,0 +1,31 @@
+"""A smoke test of configs/qad.yaml on the real model."""
+
+import json
+
+import pytest
+from support import CONFIGS, by_id, stock_reply
+
+SPEC = CONFIGS / "qad.yaml"
+
+
+@pytest.mark.smollm
+def test_smollm2_from_the_hub_becomes_an_int4_model_that_chats(workspace):
+    del workspace.env["JAX_DISABLE_MOST_OPTIMIZATIONS"]
+    sizes = [
+        "vars.samples=8",
+        "vars.train_samples=8",
+        "vars.tokens=64",
+        "vars.steps=2",
+        "steps.eval_qad.with.samples=4",
+    ]
+    without = ["steps.rtn=null", "steps.eval_rtn=null", "steps.eval_yaqa=null"]
+    document = workspace.json("run", SPEC, *sizes, *without, "--gpu", "t4")
+    metrics = by_id(document)["eval_qad"]["metrics"]
+    assert metrics["kl"] < 0.3 and metrics["size_mib"] < 120
+    assert "Paris" in stock_reply(workspace, document)
+
+    # With no hub to ask, the downloaded commit is used, and that is said.
+    workspace.env["HF_HUB_OFFLINE"] = "1"
+    result = workspace.launch("plan", SPEC, *sizes, *without, "--gpu", "t4", "--json")
+    assert all(task["cached"] for task in json.loads(result.stdout)["tasks"])
+    assert "downloaded commit" in result.stderr

@@ -8,6 +8,7 @@ import asyncio
 import hashlib
 import itertools
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -59,6 +60,8 @@ class Service:
     def __init__(self, folder, container_env):
         self.folder, self.volume, self.container_env = folder, folder / "volume", container_env
         self.volume.mkdir()
+        # By function name, the exception that its calls end with.
+        self.broken = {}
         self.objects, self.contents, self.calls, self.requests, self.named_secrets = {}, {}, {}, [], {}
         self.uploaded_bytes, self.is_silent, self._numbers, self._running = 0, False, itertools.count(), set()
 
@@ -247,6 +250,8 @@ class Service:
         (root / "arguments").write_bytes(call.arguments)
         words = (root / "root", function.module_name, function.implementation_name, root / "arguments", root / "result")
         retries = function.retry_policy.retries
+        if error := self.broken.get(function.function_name):
+            call.result = Result(status=Result.GENERIC_STATUS_FAILURE, data=pickle.dumps(error))
         while call.result is None:
             call.is_preempted = False
             with (root / "log").open("a") as log:

@@ -164,6 +164,12 @@ def test_a_secret_of_modals_own_is_never_seen_here(modal, workspace):
     assert workspace.json("resume")["state"] == "succeeded" and workspace.launch("logs").stdout == "[secret]\n"
 
 
+def test_a_function_that_raises_is_a_lost_task_with_that_error(modal, workspace):
+    modal.handle.broken["work_0"] = ModuleNotFoundError("No module named 'psutil'")
+    (task,) = modal.run({"steps": {"a": shell("true")}}, status=1)["tasks"]
+    assert task["cause"] == "lost" and "No module named 'psutil'" in task["detail"]
+
+
 def test_a_silent_service_is_given_up_on_and_no_token_is_explained(modal, workspace):
     modal.start_checkpointing()
     workspace.write("site/sitecustomize.py", "from launcher.backends.modal import remote\nremote.TIMEOUT_SECONDS = 1")

@@ -44,10 +44,11 @@ BATCHED_GENERATION = """
         print(len(list(ContinuousBatchScheduler(model).generate_tokens_many([[5, 6], [7], [8]], batch_scheduler_config=config))))
 """
 TORCH_REPORT = """
-    import importlib.util, json, torch
+    import importlib.util, json, sys, torch
     cuda = torch.backends.cuda
     assert importlib.util.find_spec("launcher") is None and not torch.cuda.is_initialized()
-    print(json.dumps({
+    # One write, as torchrun's processes share the pipe.
+    sys.stdout.write(json.dumps({
         "matmul_tf32": cuda.matmul.allow_tf32,
         "cudnn_tf32": torch.backends.cudnn.allow_tf32,
         "fp16_reduction": cuda.matmul.allow_fp16_reduced_precision_reduction,
@@ -57,7 +58,7 @@ TORCH_REPORT = """
         "memory_efficient_attention": cuda.mem_efficient_sdp_enabled(),
         "math_attention": cuda.math_sdp_enabled(),
         "cudnn_attention": cuda.cudnn_sdp_enabled(),
-    }))
+    }) + "\\n")
 """
 
 
@@ -126,13 +127,15 @@ def test_pytorchs_settings_are_read_back_in_an_environment_without_the_launcher(
 
     (defaults,) = report({}, "h100", torch_python)
     flipped = {name: not value for name, value in defaults.items()} | {"math_attention": True}
-    torchrun = [
-        torch_python.with_name("torchrun"),
-        "--nproc-per-node=2",
+    # Through a file, since a TCP store would listen beyond loopback.
+    workspace.env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    meeting = [
         "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
+        "--rdzv-conf=store_type=file",
+        f"--rdzv-endpoint={workspace.path}/meeting",
         "--local-addr=127.0.0.1",
     ]
+    torchrun = [torch_python.with_name("torchrun"), "--nproc-per-node=2", *meeting]
     assert report(flipped, "h100", *torchrun) == [flipped] * 2
     asked = {"matmul_tf32": True, "flash_attention": True, "math_attention": False, "blas": "cublaslt"}
     assert report(asked, "t4", torch_python) == [defaults | {"flash_attention": False, "math_attention": False}]

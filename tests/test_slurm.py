@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 
 import pytest
 from hypothesis import given
@@ -17,8 +18,10 @@ from launcher.backends.slurm.arrays import dependency, make_arrays
 from launcher.backends.slurm.cluster import parse_gres, place, read_nodes
 from launcher.backends.slurm.settings import Settings
 from launcher.errors import Refusal
+from launcher.lane import Shard
 from launcher.spec.schema import Resources, Task
 from launcher.typed import structure
+from launcher.worker.node import rendezvous
 
 SINFO = """
 c1|cpu*|up|(null)|(null)|1-00:00:00|64|256000
@@ -285,6 +288,24 @@ def test_ctrl_c_cancels_an_attached_run_and_a_dropped_connection_does_not(slurm,
         process.communicate()
     workspace.write("go", "")
     assert (process.returncode, workspace.finished()["state"]) == (128 + number, state)
+
+
+def test_a_run_of_cache_hits_queues_nothing_and_can_remake_a_removed_output(slurm, workspace):
+    workspace.write("spec.yaml", json.dumps({"steps": {"a": shell("true", cache=True)}}))
+    workspace.launch("run", "spec.yaml")
+    calls = count_calls(workspace)
+    (task,) = workspace.json("run", "spec.yaml", "--on", "slurm")["tasks"]
+    assert task["state"] == "cached" and "sbatch" not in calls()
+    shutil.rmtree(task["output"])
+    assert states(workspace.json("resume")) == {"a": "succeeded"}
+
+
+def test_torchrun_takes_its_options_from_the_rendezvous(torch_python):
+    script = "from torch.distributed.run import parse_args; a = parse_args(['x.py']); print(a.nnodes, a.node_rank, a.nproc_per_node, a.master_addr, a.master_port)"
+    shown = subprocess.check_output(
+        [torch_python, "-c", script], env=rendezvous(Shard(1, 2), 4, "node7", "1234"), text=True
+    )
+    assert shown.split() == ["2", "1", "4", "node7", "1234"]
 
 
 def test_the_manuals_site_plans(placed, workspace):

@@ -1,8 +1,12 @@
+from contextlib import chdir
+from dataclasses import replace
+
 import click
 
 from ..backends import backend_of
 from ..store.home import Home
 from ..store.runs import Run
+from ..store.snapshot import take_snapshot
 from .options import detach_option, json_option, run_argument
 from .planning import plan_tasks, raise_refusal, require_secrets
 from .watch import announce, follow, record_start, stop_requests
@@ -34,6 +38,11 @@ def resume(run_id: str | None, detach: bool, as_json: bool) -> int:
             tasks = plan_tasks(remaining, backend, home, run.record.directory, keys)
             require_secrets(tasks, backend)
             raise_refusal(tasks, need_hardware=True)
+            if backend.is_remote and tasks and run.record.snapshot is None:
+                # Every task was a cache hit at first, and an output has since been removed.
+                with chdir(run.record.directory):
+                    snapshot = take_snapshot(run, run.record.tasks, shares_files=backend.shares_files)
+                run.publish(replace(run.record, snapshot=snapshot))
             record_start(run, tasks)
             announce(run, tasks, backend)
         return follow(run, stops, detach=detach, as_json=as_json)

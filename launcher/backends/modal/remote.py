@@ -13,6 +13,8 @@ from ...errors import Refusal
 
 TIMEOUT_SECONDS = 60
 
+_NETWORK = ("grpclib", "h2", "aiohttp", "asyncio")
+
 
 class ModalError(Refusal):
     pass
@@ -69,6 +71,11 @@ def outcome_of(call_id: str) -> Outcome | None:
             return Outcome(error=f"{type(error).__name__}: {error}")
         except TimeoutError:
             return None
+        except Exception as error:
+            if isinstance(error, exception.Error | OSError) or type(error).__module__.startswith(_NETWORK):
+                raise
+            # The function's own, as when the image cannot import it.
+            return Outcome(error=f"{type(error).__name__}: {error}")
 
     return within(f"asking about {call_id}", ask)
 

@@ -37,7 +37,6 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1,requeue_delay=1
 AuthInfo=socket={folder}/munge.socket,cred_expire=5
 MaxArraySize={largest_array}
 KillWait=60
-ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=4 RealMemory=8000 Gres=gpu:t4:2

@@ -250,7 +250,8 @@ def test_a_lost_node_is_retried(slurm, workspace):
     os.kill(worker, signal.SIGKILL)
     slurm.handle("scontrol", "update", f"NodeName={node}", "State=RESUME")
     wait_until(lambda: workspace.launch("logs", "a").stdout.count("started") == 2)
-    assert by_id(workspace.json("status"))["a"]["attempts"] == 2
+    (status,) = workspace.path.glob(".launch/runs/*/tasks/a/status.json")
+    assert [json.loads(status.read_text())[key] for key in ("attempts", "failures")] == [2, {"lost": 1}]
 
 
 @pytest.mark.parametrize("how", ["scancel", "sigkill"])

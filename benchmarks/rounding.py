@@ -20,7 +20,8 @@ from lalamo.preconditioner import Preconditioner
 from lalamo.utils.sharding import ShardingConfig
 
 from launcher.cli.text import table
-from launcher_jobs.core.rounding import Grid, feedback_matrix, round_to_nearest, round_with_feedback
+from launcher_jobs.core.grid import Grid, round_to_nearest
+from launcher_jobs.core.rounding import feedback_matrix, round_with_feedback
 
 GRID = Grid(scale_dtype="float32")
 
@@ -45,8 +46,8 @@ def compare(outputs: int, inputs: int, sharding: ShardingConfig) -> tuple[object
     preconditioner = Preconditioner.init(input_factor, output_factor)
 
     def ours() -> jax.Array:
-        input_feedback, _ = feedback_matrix(input_factor, 0.0, block_size=GRID.group_size)
-        output_feedback, _ = feedback_matrix(output_factor, 0.0, block_size=1)
+        input_feedback = feedback_matrix(input_factor, 0.0, block_size=GRID.group_size).between
+        output_feedback = feedback_matrix(output_factor, 0.0, block_size=1).between
         return round_with_feedback(weights, input_feedback, output_feedback, grid=GRID).values()
 
     # Called bare, lalamo's function compiles its loops again each time.

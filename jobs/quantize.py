@@ -20,6 +20,8 @@ class Settings:
     symmetric: bool = setting("store no zero points", False)
     hadamard: bool = setting("rotate both sides of each matrix, in blocks of 32", True)
     damping: float = setting("added to each factor's diagonal, as a share of its mean", 0.1, minimum=0)
+    within_groups: bool = setting("feed errors back inside each group too, which is slower and better", False)
+    scale_candidates: int = setting("scales that each group then tries; 1 is min-max alone", 8, minimum=1, maximum=64)
 
 
 def prepare(settings: Settings) -> Settings:
@@ -29,17 +31,19 @@ def prepare(settings: Settings) -> Settings:
             "yaqa needs a sketch. Add `sketch: ${output:STEP}`, naming a yaqa.calibrate step.", key="method"
         )
     if method == "rtn":
-        # It uses neither, so a sweep over them rounds to nearest once.
-        settings = replace(settings, sketch=None, damping=0.0)
+        # It uses none of these, so a sweep over them rounds to nearest once.
+        settings = replace(settings, sketch=None, damping=0.0, within_groups=False)
+    if not settings.within_groups:
+        settings = replace(settings, scale_candidates=1)
     return replace(settings, model=pin_model(settings.model, "model"), method=method)
 
 
 def run(settings: Settings, context: Context) -> Metrics:
+    from .core.grid import Grid
     from .core.model import dense_weights, layer_name, linear_layers, load_model, size_mib, with_layers
     from .core.packing import to_lalamo
     from .core.publish import publish_model
     from .core.quantizer import check_shape, quantize_layer
-    from .core.rounding import Grid
     from .core.sketch import Factors
     from .core.sketch_store import load_sketch, side_length, unpack
 
@@ -54,10 +58,13 @@ def run(settings: Settings, context: Context) -> Metrics:
         if shapes != {path: matrix.shape for path, matrix in layers.items()}:
             raise LaneError(f"{settings.sketch} is the sketch of another model. Calibrate this one.", key="sketch")
 
+    candidates = settings.scale_candidates if settings.within_groups else 0
     for path in context.track("rounding", list(layers)):
         factors = None if sketch is None else Factors(*map(unpack, sketch.pop(path)))
         name, weights = layer_name(path), dense_weights(layers[path])
-        result = quantize_layer(name, weights, factors, grid, hadamard=settings.hadamard, damping=settings.damping)
+        result = quantize_layer(
+            name, weights, factors, grid, hadamard=settings.hadamard, damping=settings.damping, candidates=candidates
+        )
         if result.damping is not None and result.damping > settings.damping:
             context.warn(f"{name} needed damping {result.damping:g} for its Cholesky factor.")
         layers[path] = to_lalamo(result.quantized, is_sharded=layers[path].is_sharded)

@@ -5,7 +5,7 @@ import re
 import runpy
 
 import pytest
-from support import ROOT, doc_examples
+from support import ROOT, by_id, doc_examples
 
 
 def imports(folder):
@@ -45,6 +45,21 @@ def test_the_example_spec_plans(workspace, tiny_folder):
     workspace.write("spec.yaml", doc_examples("spec.md", "yaml")[0])
     tasks = workspace.json("plan", "spec.yaml", f"vars.model={tiny_folder}")["tasks"]
     assert [task["step"] for task in tasks] == ["calibrate"] * 10 + ["mine"] * 2
+
+
+def test_the_quality_protocol_plans(workspace, tiny_folder):
+    for name in ("valid", "test"):
+        workspace.write(f"corpus/wiki.{name}.raw", f"{name} text " * 1000)
+    tasks = by_id(
+        workspace.json("plan", ROOT / "configs/wikitext.yaml", "vars.corpus=corpus", f"vars.model={tiny_folder}")
+    )
+    assert tasks["quantize"]["settings"]["within_groups"] and not tasks["rtn"]["settings"]["within_groups"]
+    assert [tasks[step]["settings"][key] for step in ("calibrate", "eval_yaqa") for key in ("samples", "tokens")] == [
+        128,
+        256,
+        32,
+        512,
+    ]
 
 
 def test_the_example_lane_runs(workspace):

@@ -15,11 +15,11 @@ from lalamo.modules import Decoder
 from lalamo.weight_matrix import FullPrecisionMatrix, FullPrecisionSpec
 
 from .forward import activation_dtype, hidden_states, log_probabilities, map_chunks, predicting
+from .grid import Grid, Rounded
 from .loss import top_k_kl
 from .model import LayerPath, with_layers
 from .packing import Signs
 from .rotation import hadamard
-from .rounding import Grid, Rounded
 from .teacher import Targets
 
 _ADAM: Any = optax.scale_by_adam(b1=0.9, b2=0.99, eps=1e-12)

@@ -10,9 +10,9 @@ from lalamo.compressed.hybrid import HybridMatrix, HybridSpec, IncoherenceProces
 from lalamo.compressed.int import IntMatrixForInference, IntSpec
 from lalamo.weight_matrix import Layout, WeightMatrix
 
+from .grid import Grid, Rounded
 from .mesh import on_host
 from .rotation import BLOCK_SIZE
-from .rounding import Grid, Rounded
 
 # lalamo's own key. Matrices of one size then share their signs, which lets an engine fuse the rotations.
 _SIGNS_SEED = 42

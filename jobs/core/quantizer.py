@@ -7,9 +7,10 @@ import numpy as np
 
 from launcher.lane import LaneError
 
+from .grid import Grid, round_to_nearest
 from .packing import Quantized, rotation_signs
 from .rotation import BLOCK_SIZE, rotate_matrix
-from .rounding import Grid, feedback_matrix, round_to_nearest, round_with_feedback
+from .rounding import Feedback, feedback_matrix, round_with_feedback
 from .sketch import Factors
 
 _DAMPING_TRIES = 6
@@ -40,8 +41,16 @@ def check_shape(name: str, shape: tuple[int, ...], grid: Grid, *, hadamard: bool
 
 
 def quantize_layer(
-    name: str, weights: np.ndarray, factors: Factors | None, grid: Grid, *, hadamard: bool, damping: float
+    name: str,
+    weights: np.ndarray,
+    factors: Factors | None,
+    grid: Grid,
+    *,
+    hadamard: bool,
+    damping: float,
+    candidates: int = 0,
 ) -> LayerResult:
+    """With no `candidates` for the scale, a group is rounded whole, as lalamo does."""
     matrix: Any = weights.astype(np.float32)
     if not np.isfinite(matrix).all():
         raise LaneError(f"{name} has weights that are not finite. Check the model.")
@@ -53,18 +62,21 @@ def quantize_layer(
     output_signs, input_signs = signs or (None, None)
     input_feedback, input_damping = _factor(name, factors.input, input_signs, grid.group_size, damping)
     output_feedback, output_damping = _factor(name, factors.output, output_signs, 1, damping)
-    rounded = round_with_feedback(matrix, input_feedback, output_feedback, grid=grid)
+    within = input_feedback.within if candidates else None
+    rounded = round_with_feedback(
+        matrix, input_feedback.between, output_feedback.between, within, grid=grid, candidates=candidates
+    )
     if not np.isfinite(rounded.scales).all():
         raise LaneError(f"the error feedback in {name} diverged. Raise it.", key="damping")
     return LayerResult(Quantized(rounded, signs, grid), max(input_damping, output_damping))
 
 
-def _factor(name: str, factor: Any, signs: Any, block_size: int, damping: float) -> tuple[jax.Array, float]:
+def _factor(name: str, factor: Any, signs: Any, block_size: int, damping: float) -> tuple[Feedback, float]:
     if signs is not None:
         factor = _rotate(factor, signs, signs)
     for _ in range(_DAMPING_TRIES):
-        feedback, succeeded = feedback_matrix(factor, damping, block_size=block_size)
-        if succeeded:
+        feedback = feedback_matrix(factor, damping, block_size=block_size)
+        if feedback.exists:
             return feedback, damping
         damping = max(4 * damping, _SMALLEST_RETRY_DAMPING)
     raise LaneError(

@@ -1,6 +1,6 @@
-"""Rounding a matrix to an integer grid: to nearest, or with YAQA's error feedback in O(mn(m+n))."""
+"""Rounding a matrix with YAQA's error feedback, in O(mn(m+n))."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -8,93 +8,58 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from .grid import Grid, Rounded, round_groups, round_groups_in_metric
+
 _TILE_ROWS = 128
-_SMALLEST_SCALE = 1e-20
 
 
-@dataclass(frozen=True)
-class Grid:
-    bits: int = 4
-    group_size: int = 32
-    symmetric: bool = False
-    scale_dtype: str = "bfloat16"
+class Feedback(NamedTuple):
+    """H = (I + L) B (I + L)^T, with L strictly block-lower and B block-diagonal."""
 
-    @property
-    def top(self) -> int:
-        return 2**self.bits - 1
-
-    def storable(self, scales: Array) -> Array:
-        """The float32 scales as they will be stored, so that codes are chosen against the real ones."""
-        # A cast there and back may be optimized away.
-        stored = jnp.finfo(self.scale_dtype)
-        return jax.lax.reduce_precision(jnp.maximum(scales, _SMALLEST_SCALE), stored.nexp, stored.nmant)
-
-
-class Rounded(NamedTuple):
-    """Codes and zero points are whole numbers."""
-
-    codes: Float[Array, "*rows groups group_size"]
-    scales: Float[Array, "*rows groups"]
-    zero_points: Float[Array, "*rows groups"]
-
-    def values(self) -> Float[Array, "*rows groups group_size"]:
-        return (self.codes - self.zero_points[..., None]) * self.scales[..., None]
-
-
-def round_groups(groups: Float[Array, "*rows groups group_size"], grid: Grid) -> Rounded:
-    """lalamo's min-max grid, widened to hold zero: a zero point cannot leave the range of the codes."""
-    low, high = jnp.minimum(groups.min(-1), 0), jnp.maximum(groups.max(-1), 0)
-    if grid.symmetric:
-        scales = grid.storable(jnp.maximum(high, -low) / (grid.top // 2))
-        zero_points = jnp.full_like(scales, grid.top // 2 + 1)
-    else:
-        scales = grid.storable((high - low) / grid.top)
-        zero_points = jnp.clip(jnp.round(-low / scales), 0, grid.top)
-    codes = jnp.clip(jnp.round(groups / scales[..., None] + zero_points[..., None]), 0, grid.top)
-    return Rounded(codes, scales, zero_points)
-
-
-@partial(jax.jit, static_argnames="grid")
-def round_to_nearest(weights: Float[Array, "outputs inputs"], *, grid: Grid) -> Rounded:
-    return round_groups(weights.reshape(len(weights), -1, grid.group_size), grid)
+    between: Float[Array, "size size"]
+    # The Cholesky factors of B's blocks.
+    within: Float[Array, "blocks block_size block_size"]
+    exists: Bool[Array, ""]
 
 
 @partial(jax.jit, static_argnames="block_size")
 def feedback_matrix(
     factor: Float[Array, "size size"], damping: Float[Array, ""] | float, *, block_size: int
-) -> tuple[Float[Array, "size size"], Bool[Array, ""]]:
-    """L of H = (I + L) B (I + L)^T, with H scaled to a mean diagonal of one and damped, and whether it exists.
-
-    JAX's Cholesky gives NaN where it fails.
-    """
+) -> Feedback:
+    """Of the factor scaled to a mean diagonal of one, and damped. JAX's Cholesky gives NaN where it fails."""
     size = len(factor)
     identity = jnp.eye(size, dtype=factor.dtype)
     mean = jnp.trace(factor) / size
     lower = jnp.linalg.cholesky(factor / jnp.where(mean > 0, mean, 1) + damping * identity, symmetrize_input=False)
     if block_size == 1:
-        unit = lower / jnp.diagonal(lower)
+        unit, diagonal = lower / jnp.diagonal(lower), jnp.diagonal(lower)[:, None, None]
     else:
         blocks = size // block_size
         columns = lower.reshape(size, blocks, block_size).swapaxes(0, 1)
         diagonal = columns.reshape(blocks, blocks, block_size, block_size)[jnp.arange(blocks), jnp.arange(blocks)]
         unit = jax.lax.linalg.triangular_solve(diagonal, columns, lower=True).swapaxes(0, 1).reshape(size, size)
     block = jnp.arange(size) // block_size
-    return jnp.where(block[:, None] > block, unit, 0), jnp.isfinite(unit).all()
+    return Feedback(jnp.where(block[:, None] > block, unit, 0), diagonal, jnp.isfinite(unit).all())
 
 
-@partial(jax.jit, static_argnames="grid")
+@partial(jax.jit, static_argnames=("grid", "candidates"))
 def round_with_feedback(
     weights: Float[Array, "outputs inputs"],
     input_feedback: Float[Array, "inputs inputs"],
     output_feedback: Float[Array, "outputs outputs"],
+    within_groups: Float[Array, "groups group_size group_size"] | None = None,
     *,
     grid: Grid,
+    candidates: int = 1,
 ) -> Rounded:
     """The fixed point of Wq = Q(W + D L_I + L_O^T A), where D = W - Wq and A = D (I + L_I).
 
     A group depends only on those below it and to its right. Keeping A up to date as groups are finished is what makes
     a group cost O(m + n) a weight. Tiles of rows go from the bottom up, so that the feedback from all finished tiles is
     one matrix product.
+
+    The objective is then a sum over groups of what Q leaves, each in the metric of its block of B_I. With those blocks
+    as `within_groups`, Q makes that small too, over `candidates` scales. Without them it rounds to nearest.
     """
     outputs, inputs = weights.shape
     tile_rows = min(_TILE_ROWS, outputs)
@@ -105,10 +70,15 @@ def round_with_feedback(
     from_below = jnp.pad(output_feedback, (0, padding)).T.reshape(tiles, tile_rows, -1)
     from_right = input_feedback.T.reshape(-1, grid.group_size, inputs)
 
+    def quantize(groups: Array) -> Rounded:
+        if within_groups is None:
+            return round_groups(groups, grid)
+        return round_groups_in_metric(groups, within_groups, grid, candidates)
+
     def round_tile(spread: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, Rounded]:
         first_row, tile_weights, feedback = tile
         within = jax.lax.dynamic_slice_in_dim(feedback, first_row, tile_rows, axis=1)
-        tile_spread, rounded = _sweep(tile_weights, feedback @ spread, from_right, within, grid)
+        tile_spread, rounded = _sweep(tile_weights, feedback @ spread, from_right, within, quantize)
         return jax.lax.dynamic_update_slice_in_dim(spread, tile_spread, first_row, axis=0), rounded
 
     with jax.default_matmul_precision("highest"):
@@ -126,12 +96,12 @@ def _sweep(
     from_finished: Float[Array, "rows inputs"],
     from_right: Float[Array, "groups group_size inputs"],
     from_below: Float[Array, "rows rows"],
-    grid: Grid,
+    quantize: Callable[[Array], Rounded],
 ) -> tuple[Float[Array, "rows inputs"], Rounded]:
     """Rounds one tile along its anti-diagonals, whose groups are independent. Returns its A too."""
     rows, inputs = weights.shape
     groups = jnp.arange(len(from_right))
-    shape = (rows, len(groups), grid.group_size)
+    shape = (rows, *from_right.shape[:2])
     weights, from_finished = weights.reshape(shape), from_finished.reshape(shape)
 
     def round_diagonal(state: tuple[Array, Array], diagonal: Array) -> tuple[tuple[Array, Array], Rounded]:
@@ -140,7 +110,7 @@ def _sweep(
         original = weights[row, groups]
         sideways = jnp.einsum("gci,gi->gc", from_right, errors[row].reshape(-1, inputs))
         upwards = jnp.einsum("gr,grc->gc", from_below[row], spread)
-        rounded = round_groups(original + from_finished[row, groups] + sideways + upwards, grid)
+        rounded = quantize(original + from_finished[row, groups] + sideways + upwards)
         error = original - rounded.values()
         # Near the corners the diagonal runs off the tile, and those groups are dropped.
         row = jnp.where(row == diagonal - groups, row, rows)

@@ -9,11 +9,12 @@ from lalamo.compressed.utils.yaqa import yaqa_round_blockwise
 from lalamo.preconditioner import Preconditioner
 
 from launcher.lane import LaneError
+from launcher_jobs.core.grid import Grid, round_groups, round_to_nearest
 from launcher_jobs.core.mesh import on_host
 from launcher_jobs.core.model import dense_weights
 from launcher_jobs.core.packing import from_lalamo, to_lalamo
 from launcher_jobs.core.quantizer import check_shape, quantize_layer
-from launcher_jobs.core.rounding import Grid, feedback_matrix, round_groups, round_to_nearest, round_with_feedback
+from launcher_jobs.core.rounding import feedback_matrix, round_with_feedback
 from launcher_jobs.core.sketch import Factors
 
 EXACT = Grid(scale_dtype="float32")
@@ -38,8 +39,10 @@ def feedback(factors):
     return feedback_matrix(factors.input, 0.0, block_size=32)[0], feedback_matrix(factors.output, 0.0, block_size=1)[0]
 
 
-def quantize(weights, factors=None, grid=EXACT, hadamard=False, damping=0.01):
-    return quantize_layer("the layer", weights, factors, grid, hadamard=hadamard, damping=damping)
+def quantize(weights, factors=None, grid=EXACT, hadamard=False, damping=0.01, candidates=0):
+    return quantize_layer(
+        "the layer", weights, factors, grid, hadamard=hadamard, damping=damping, candidates=candidates
+    )
 
 
 def decompressed(result):
@@ -78,7 +81,7 @@ def test_the_result_is_yaqas_fixed_point():
 @pytest.mark.parametrize("block_size", [1, 32])
 def test_the_factorization_matches_lalamos(block_size):
     matrix = factor(96)
-    ours, succeeded = feedback_matrix(7 * matrix, 0.0, block_size=block_size)
+    ours, _, succeeded = feedback_matrix(7 * matrix, 0.0, block_size=block_size)
     assert succeeded
     np.testing.assert_allclose(
         np.asarray(ours) + np.eye(96), block_ldl(jnp.asarray(matrix), block_size).tril, atol=2e-3
@@ -149,3 +152,29 @@ def test_shapes_that_do_not_divide_are_refused(shape, key):
     with pytest.raises(LaneError) as caught:
         check_shape("the layer", shape, Grid(group_size=128), hadamard=True)
     assert caught.value.key == key
+
+
+def test_feedback_inside_groups_is_yaqas_fixed_point_weight_by_weight():
+    weights, factors = normal(140, 96), Factors(factor(96), factor(140))
+    rounded = quantize(weights, factors, damping=0.0, candidates=4).quantized.rounded
+    inputs, outputs = (np.asarray(feedback_matrix(side, 0.0, block_size=1).between) for side in factors)
+    error = weights - np.asarray(rounded.values()).reshape(weights.shape)
+    target = (weights + outputs.T @ error @ inputs + outputs.T @ error + error @ inputs).reshape(140, 3, 32)
+    again = np.clip(np.round(target / rounded.scales[..., None] + rounded.zero_points[..., None]), 0, 15)
+    assert np.mean(again == np.asarray(rounded.codes)) > 0.999
+
+
+@pytest.mark.parametrize("grid", [Grid(), Grid(symmetric=True), Grid(bits=8, group_size=64)])
+def test_feedback_inside_groups_and_the_scale_search_each_lower_the_stored_objective(grid):
+    weights, factors = normal(64, 128), Factors(factor(128), factor(64))
+    whole, inside, searched = (
+        objective(weights, decompressed(quantize(weights, factors, grid, candidates=count)), factors)
+        for count in (0, 1, 8)
+    )
+    assert whole > inside > searched
+
+
+def test_the_search_keeps_degenerate_groups_exact():
+    weights = np.stack([np.zeros(32), np.full(32, 3.75)]).astype(np.float32)
+    result = quantize(weights, Factors(factor(32), np.eye(2, dtype=np.float32)), Grid(), candidates=8)
+    np.testing.assert_array_equal(decompressed(result), weights)

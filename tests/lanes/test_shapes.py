@@ -9,10 +9,11 @@ import pytest
 from lalamo.utils.sharding import LogicalAxis
 
 from launcher_jobs.core.distill import Batch, Frozen, Master, initial_state, train_step
+from launcher_jobs.core.grid import Grid
 from launcher_jobs.core.mesh import device_sharding
 from launcher_jobs.core.model import abstract_decoder, linear_layers
 from launcher_jobs.core.packing import Signs
-from launcher_jobs.core.rounding import Grid, feedback_matrix, round_with_feedback
+from launcher_jobs.core.rounding import feedback_matrix, round_with_feedback
 from launcher_jobs.core.scoring import hidden_step, score_step
 from launcher_jobs.core.sketch import empty_sums, sketch_step
 from launcher_jobs.core.teacher import decode_step, empty_cache, target_step
@@ -66,8 +67,10 @@ def test_rounding_steps():
     def shape(*sizes):
         return jax.ShapeDtypeStruct(sizes, jnp.float32)
 
-    inputs, _ = outputs(feedback_matrix, shape(14336, 14336), shape(), block_size=32)
-    rounded = outputs(round_with_feedback, shape(4096, 14336), inputs, shape(4096, 4096), grid=Grid())
+    inputs, within, _ = outputs(feedback_matrix, shape(14336, 14336), shape(), block_size=32)
+    rounded = outputs(
+        round_with_feedback, shape(4096, 14336), inputs, shape(4096, 4096), within, grid=Grid(), candidates=8
+    )
     assert rounded.codes.shape == (4096, 448, 32)
 
 

@@ -11,11 +11,11 @@ from safetensors.numpy import load_file, save_file
 from launcher.lane import LaneError
 from launcher_jobs.core.dataset_store import Dataset, shard_paths
 from launcher_jobs.core.distill import storable_scales
+from launcher_jobs.core.grid import Grid
 from launcher_jobs.core.loss import top_k_kl
 from launcher_jobs.core.mesh import device_sharding
 from launcher_jobs.core.model import linear_layers, load_model
 from launcher_jobs.core.packing import from_lalamo
-from launcher_jobs.core.rounding import Grid
 from launcher_jobs.core.teacher import Targets
 from launcher_jobs.core.trainer import Trainer, batch_samples
 

@@ -1,6 +1,7 @@
 """The QAD pipeline on a tiny model, on each backend."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -81,3 +82,13 @@ def test_two_nodes_match_one(slurm, workspace, local):
     for path, factors in on_one.items():
         for one, two in zip(factors, on_two[path], strict=True):
             assert np.linalg.norm(one - two) <= TWO_NODE_TOLERANCE * np.linalg.norm(one)
+
+
+def test_two_nodes_stop_at_one_step_and_continue_from_its_checkpoint(slurm, workspace, local):
+    slurm.run(spec_of(train=training(local, 100_000)), "resources.nodes=2", "--detach")
+    wait_until(lambda: "step 2:" in workspace.launch("logs").stdout)
+    slurm.handle("scancel", "--batch", "--signal=USR2", slurm.handle("squeue", "-h", "-o", "%i"))
+    log = wait_until(lambda: (text := workspace.launch("logs").stdout).count("resuming from") == 2 and text)
+    slurm.handle("scancel", "--signal=KILL", "--user=root")
+    last_steps = [re.findall(rf"^{node}: step (\d+):", log.partition("--- attempt 2")[0], re.M)[-1] for node in "01"]
+    assert re.findall(r"checkpoint at step (\d+)", log) == last_steps and len(set(last_steps)) == 1

@@ -89,6 +89,6 @@ def test_two_nodes_stop_at_one_step_and_continue_from_its_checkpoint(slurm, work
     wait_until(lambda: "step 2:" in workspace.launch("logs").stdout)
     slurm.handle("scancel", "--batch", "--signal=USR2", slurm.handle("squeue", "-h", "-o", "%i"))
     log = wait_until(lambda: (text := workspace.launch("logs").stdout).count("resuming from") == 2 and text)
-    slurm.handle("scancel", "--signal=KILL", "--user=root")
     last_steps = [re.findall(rf"^{node}: step (\d+):", log.partition("--- attempt 2")[0], re.M)[-1] for node in "01"]
+    wait_until(lambda: f"1: step {int(last_steps[0]) + 2}:" in workspace.launch("logs").stdout)
     assert re.findall(r"checkpoint at step (\d+)", log) == last_steps and len(set(last_steps)) == 1

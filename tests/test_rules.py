@@ -95,6 +95,7 @@ BOUNDARIES = [
     ("platform", {"inherited": {"JAX_PLATFORMS": "cpu"}}, "warns", [{"inherited": {"JAX_PLATFORMS": "cuda,cpu"}}]),
     ("platform", {"cards": "t4 t4", "on_gpu": False}, "JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=2", []),
     ("distributed", {"program": "launcher", "resources": {"nodes": 2}}, "jax.distributed = true", [{"program": "python"}, {"resources": {}}]),
+    ("distributed", {"program": "launcher", "resources": {"nodes": 2}, "on_gpu": False}, "JAX_ENABLE_COMPILATION_CACHE=false jax.distributed = true", [{"resources": {}}]),
     ("huge-pages", {"on_gpu": False}, "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", [{"on_gpu": True}]),
     ("triton-gemm", {"cards": "7.5"}, NO_TRITON, [{"cards": "8.0"}, {"env": {"XLA_FLAGS": "--xla_gpu_enable_triton_gemm"}}]),
     ("scatter-atomics", jax("0.10.2"), ATOMICS, [jax("0.10.1"), {"packages": {"jax": "0.10.2"}}, {"inherited": {"XLA_FLAGS": ATOMICS}}]),

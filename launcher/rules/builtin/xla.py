@@ -32,14 +32,17 @@ def platform(facts: Facts) -> Effect | None:
 
 @rule(
     when="a lane runs on several nodes",
-    does="calls `jax.distributed.initialize` before JAX first needs a device",
+    does="calls `jax.distributed.initialize` before JAX first needs a device, and on CPU turns the compilation cache off",
     source="https://docs.jax.dev/en/latest/multi_process.html",
 )
 def distributed(facts: Facts) -> Effect | None:
     if facts.resources.nodes == 1 or not facts.is_lane:
         return None
     why = "the nodes must be joined before JAX starts, which importing lalamo already does"
-    return Effect(why, rewrites={"jax.distributed": True})
+    if facts.target.on_gpu:
+        return Effect(why, rewrites={"jax.distributed": True})
+    why += ", and on CPU a second start with JAX's compilation cache hangs in the first step"
+    return Effect(why, env={"JAX_ENABLE_COMPILATION_CACHE": "false"}, rewrites={"jax.distributed": True})
 
 
 @rule(

@@ -32,7 +32,7 @@ def platform(facts: Facts) -> Effect | None:
 
 @rule(
     when="a lane runs on several nodes",
-    does="calls `jax.distributed.initialize` before JAX first needs a device, and on CPU turns the compilation cache off",
+    does="calls `jax.distributed.initialize` before JAX starts, and on CPU turns the compilation cache off",
     source="https://docs.jax.dev/en/latest/multi_process.html",
 )
 def distributed(facts: Facts) -> Effect | None:

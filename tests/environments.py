@@ -11,7 +11,7 @@ from support import ROOT
 UV = shutil.which("uv") or str(ROOT / ".tools/bin/uv")
 
 
-def _built(name, base, *installs):
+def built(name, base, *installs):
     folder = ROOT / ".tools/environments" / name
     python, done = folder / "bin/python", folder / hashlib.sha256(repr(installs).encode()).hexdigest()
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -34,9 +34,9 @@ def torch():
     is_usable = (
         default and subprocess.run([default, "-c", "import sys; sys.exit(sys.version_info < (3, 10))"]).returncode == 0
     )
-    return _built("torch", default if is_usable else sys.executable, ["torch==2.13.0", "numpy"])
+    return built("torch", default if is_usable else sys.executable, ["torch==2.13.0", "numpy"])
 
 
 def old_jax():
     without_cuda_libraries = ["--no-deps", "jax-cuda13-plugin==0.11.0", "triton==3.6.0"]
-    return _built("old-jax", sys.executable, ["jax==0.11.0", "jaxlib==0.11.0"], without_cuda_libraries)
+    return built("old-jax", sys.executable, ["jax==0.11.0", "jaxlib==0.11.0"], without_cuda_libraries)

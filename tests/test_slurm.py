@@ -204,7 +204,10 @@ def test_the_plan_is_the_script_that_is_submitted_also_from_inside_an_allocation
 
 def test_refusals_and_a_rejected_job_leave_nothing_queued(slurm, workspace):
     spec = {"steps": {"a": shell("sleep 600"), "b": shell("true", needs=["a"], resources={"cpus": 2})}}
-    assert "this cluster has t4:2 in main" in slurm.run(spec, "--gpu", "h100", status=3)["error"]
+    assert (
+        "this cluster has t4:2 in main, t4:2 in paused, t4:2 in short"
+        in slurm.run(spec, "--gpu", "h100", status=3)["error"]
+    )
     assert "unknown card 't44'" in slurm.run(spec, "--gpu", "t44", status=2)["error"]
     workspace.fake_program(
         "sbatch",

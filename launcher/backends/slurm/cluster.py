@@ -68,7 +68,8 @@ def read_nodes() -> list[Node]:
             raise SlurmError(f"sinfo printed {line!r}, which is not understood") from None
         # A partition that is down still takes jobs.
         nodes += [node] if state in ("up", "down") else []
-    return nodes
+    # sinfo's order changes from call to call, and would decide between partitions that are as good.
+    return sorted(nodes, key=lambda node: (not node.is_default, node.partition))
 
 
 def largest_array() -> int:

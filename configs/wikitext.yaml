@@ -1,12 +1,21 @@
 # The quality protocol of docs/figures.md. Give vars.corpus, a folder with WikiText-2's wiki.valid.raw and wiki.test.raw.
 name: wikitext
-extends: yaqa.yaml
+extends: qad.yaml
 vars:
   corpus: ???
   data: ${vars.corpus}/wiki.valid.raw
   eval_data: ${vars.corpus}/wiki.test.raw
   samples: 128
   tokens: 256
+  train_samples: 496
+  steps: 120
 steps:
+  rtn:
+    with: {hadamard: false}   # which is the better one without feedback
   quantize:
-    with: {within_groups: true}
+    resources: &whole {cpus: null}
+  dataset:
+    with: {batch_size: 16}
+    resources: *whole
+  train:
+    with: {validation_samples: 16}

@@ -1,96 +1,137 @@
 """The `yaqa.calibrate` lane."""
 
+import math
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Literal
 
-from launcher.lane import Context, Lane, LaneError, Metrics, setting
+from launcher.lane import Context, Lane, LaneError, Metrics, Shard, setting
 
-from .inputs import PACKAGES
+from .inputs import PACKAGES, SKETCH_FOLDER
+from .inputs.data import DATA_HELP, Data, check_amount, check_data, described, folders
 from .inputs.models import MODEL_HELP, ModelSource, pin_model
-from .inputs.text import DATA_HELP, DataSource, check_data, data_path
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: ModelSource = setting(MODEL_HELP)
-    data: DataSource = setting(DATA_HELP, "builtin:prompts")
+    data: Data = setting(DATA_HELP, "builtin:prompts")
     samples: int = setting("sequences to calibrate on; fewer in the data is an error", 128, minimum=1)
     tokens: int = setting("tokens in a sequence, at most", 256, minimum=2)
+    sketch: Literal["b", "a", "ldlq"] = setting("YAQA's Sketch B or A, or the inputs alone, for LDLQ", "b")
+    passes: int = setting("readings of the data, for Sketch A", 3, minimum=2)
+    labels: Literal["signs", "sampled"] = setting("random signs on the whole softmax, or a draw from it", "signs")
+    widest_output: int | None = setting("a matrix with more outputs gets no output factor", None, minimum=0)
     batch_size: int = setting("sequences in a step; it changes memory and speed only", 4, minimum=1)
-    seed: int = setting("for the sampled labels", 0, minimum=0, maximum=2**31 - 1)
+    layer_groups: int = setting("the layers go in this many groups, each with its own passes", 1, minimum=1)
+    checkpoint_seconds: float = setting("time between checkpoints; a task told to stop also saves one", 300, minimum=0)
+    seed: int = setting("for the labels", 0, minimum=0, maximum=2**31 - 1)
 
 
 def prepare(settings: Settings) -> Settings:
     data = check_data(settings.data, "data", settings.samples)
+    check_amount(data, settings.samples, settings.tokens)
     return replace(settings, model=pin_model(settings.model, "model"), data=data)
 
 
 def run(settings: Settings, context: Context) -> Metrics:
-    import numpy as np
-
-    from .core.data import answered, batches, read_sequences
-    from .core.mesh import batch_rows, device_sharding, put_batch
-    from .core.model import load_model, place
+    from .core.corpus import read_corpus
+    from .core.counts import count
+    from .core.files import UNFINISHED
+    from .core.model import load_model, on_devices
     from .core.nodes import leave_nodes
-    from .core.provenance import fingerprint, write_provenance, write_seen
-    from .core.sketch import empty_sums, sketch_step
-    from .core.sketch_store import pack, save_sketch
+    from .core.provenance import fingerprint, write_seen
 
-    model, data = load_model(settings.model), data_path(settings.data)
-    sequences = read_sequences(data, model, settings.samples, settings.tokens)
-    if len(sequences) < settings.samples:
-        raise LaneError(
-            f"{data} gives {len(sequences)} sequences of up to {settings.tokens} tokens, not {settings.samples}. "
-            "Ask for fewer or shorter ones, or give more text.",
-            key="samples",
-        )
     if context.shard.count > settings.samples:
         raise LaneError(f"{settings.samples} samples cannot fill {context.shard.count} shards. Use fewer shards.")
-    sharding = device_sharding(context.parallel)
-    decoder = place(model.decoder, sharding)
-    samples = context.shard.of(settings.samples)
-    sequences = answered(sequences, samples, model, decoder, context)
+    model = load_model(settings.model)
+    with read_corpus(settings.data, model, settings.samples, settings.tokens, context) as corpus:
+        if len(corpus) < settings.samples:
+            raise LaneError(
+                f"{described(settings.data)} gives {len(corpus)} sequences of up to {settings.tokens} tokens, not "
+                f"{settings.samples}. Ask for fewer or shorter ones, or give more text.",
+                key="samples",
+            )
+        network, samples = on_devices(model, context), context.shard.of(settings.samples)
+        corpus.answer(samples, model, network, context)
+        del model
+        sketch = _sketch_groups(settings, context, network, corpus, samples)
+        if not leave_nodes(context.node, restart_jax=True):
+            return {}
+        counts = count(settings.data, corpus.parts(samples))
+        write_seen(context.output, map(fingerprint, corpus.parts(samples)))
+    metrics = _finish(settings, context.output, sketch, counts)
+    shutil.rmtree(context.output / UNFINISHED)
+    return metrics
 
-    rows = batch_rows(sharding, min(settings.batch_size, len(samples)))
-    sums = empty_sums(decoder)
-    for batch in context.track("calibrating", batches(range(len(samples)), rows)):
-        arrays = (sequences.tokens[batch], sequences.lengths[batch], np.array(samples, np.int32)[batch])
-        sums = sketch_step(decoder, sums, *(put_batch(sharding, array, rows) for array in arrays), settings.seed)
-        next(iter(sums.values())).input.block_until_ready()
 
-    sketch = {path: [pack(total) / len(samples) for total in sums.pop(path)] for path in list(sums)}
-    if not leave_nodes(context.node, restart_jax=True):
-        return {}
-    save_sketch(sketch, context.output)
-    counts = {"samples": len(samples), "tokens": int(sequences.lengths.sum())}
-    write_provenance(context.output, "yaqa.calibrate", settings, sources=[data], counts=counts)
-    write_seen(context.output, fingerprint(sequences))
-    return counts
+def _sketch_groups(settings: Settings, context: Context, network: Any, corpus: Any, samples: range) -> Any:
+    from .core.calibrator import Calibrator, passes_of
+    from .core.checkpoint import checkpointing, load_checkpoint
+    from .core.files import UNFINISHED
+    from .core.mesh import batch_rows
+    from .core.sequences import batches
+    from .core.sketch_store import load_part, save_part
+
+    layers, passes = len(network.blocks) - 1, passes_of(settings.sketch, settings.passes)
+    groups = min(settings.layer_groups, layers)
+    rows = batch_rows(network.sharding, min(settings.batch_size, len(samples)))
+    steps = [(kind, batch) for kind in passes for batch in batches(samples, rows)]
+    widest = math.inf if settings.widest_output is None else settings.widest_output
+    parts = [context.output / UNFINISHED / f"group-{group}.safetensors" for group in range(groups)]
+    sketch = {}
+    for group, part in enumerate(parts):
+        if part.exists():
+            sketch |= load_part(part)
+            continue
+        these = Shard(group, groups).of(layers)
+        calibrator = Calibrator(network, these, passes, widest, settings.labels, settings.seed)
+        checkpoint, done = part.with_stem(f"sums-{group}"), 0
+        if checkpoint.exists():
+            calibrator.state, done = load_checkpoint(checkpoint, calibrator.state)
+            print(f"resuming from the checkpoint at step {done}")
+        context.progress("calibrating", group * len(steps) + done, groups * len(steps))
+        with checkpointing(checkpoint, settings.checkpoint_seconds, context) as after_step:
+            for step, (kind, batch) in enumerate(steps[done:], start=done + 1):
+                if batch.start == samples.start:
+                    calibrator.begin(kind)
+                calibrator.add(kind, corpus[batch], batch, rows)
+                context.progress("calibrating", group * len(steps) + step, groups * len(steps))
+                after_step(calibrator.state, step)
+        sketch |= (found := calibrator.sketch(len(samples)))
+        if context.node.index == 0 and part != parts[-1]:
+            save_part(found, part)
+            checkpoint.unlink(missing_ok=True)
+    return sketch
 
 
 def merge(settings: Settings, shards: Sequence[Path], context: Context) -> Metrics:
-    from .core.provenance import read_provenance, read_seen, write_provenance, write_seen
-    from .core.sketch_store import load_sketch, save_sketch
+    from .core.counts import add_counts
+    from .core.provenance import read_provenance, read_seen, write_seen
+    from .core.sketch_store import add_sketch, load_sketch
 
-    total: dict[tuple[str, ...], list] = {}
-    counts = {"samples": 0, "tokens": 0}
-    for shard in context.track("merging", shards):
-        shard_counts = (read_provenance(shard) or {})["counts"]
-        counts = {name: count + shard_counts[name] for name, count in counts.items()}
-        share = shard_counts["samples"] / settings.samples
-        for path, factors in load_sketch(shard).items():
-            total[path] = [
-                so_far + share * factor for so_far, factor in zip(total.get(path, (0, 0)), factors, strict=True)
-            ]
-    save_sketch(total, context.output)
-    write_provenance(context.output, "yaqa.calibrate", settings, sources=[data_path(settings.data)], counts=counts)
-    write_seen(context.output, *map(read_seen, shards))
-    return counts
+    counts = [(read_provenance(shard) or {})["counts"] for shard in shards]
+    total: Any = {}
+    for shard, its in zip(context.track("merging", shards), counts, strict=True):
+        add_sketch(total, load_sketch(shard / SKETCH_FOLDER), its["samples"] / settings.samples)
+    write_seen(context.output, map(read_seen, shards))
+    return _finish(settings, context.output, total, add_counts(counts))
+
+
+def _finish(settings: Settings, output: Path, sketch: Any, counts: dict[str, Any]) -> Metrics:
+    from .core.counts import as_metrics
+    from .core.provenance import write_provenance
+    from .core.sketch_store import save_sketch
+
+    save_sketch(sketch, output / SKETCH_FOLDER)
+    write_provenance(output, "yaqa.calibrate", settings, sources=folders(settings.data), counts=counts)
+    return as_metrics(counts)
 
 
 LANE = Lane(
-    summary="Sketch each layer's Fisher matrix (YAQA's Sketch B) into `sketch/`",
+    summary="Sketch each layer's Fisher matrix into `sketch/`, for YAQA or LDLQ",
     settings=Settings,
     prepare=prepare,
     run=run,

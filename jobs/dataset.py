@@ -1,5 +1,6 @@
 """The `qad.dataset` lane."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,16 +8,16 @@ from pathlib import Path
 from launcher.lane import Context, Lane, Metrics, link_or_copy, setting
 
 from .inputs import PACKAGES
+from .inputs.data import DATA_HELP, Data, check_data, described, folders
 from .inputs.models import MODEL_HELP, ModelSource, model_folder, pin_model
-from .inputs.text import DATA_HELP, DataSource, check_data, data_path
 
-_FINGERPRINT_ROWS = 1024
+_READ_ROWS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: ModelSource = setting(f"the teacher: {MODEL_HELP}")
-    data: DataSource = setting(DATA_HELP, "builtin:prompts")
+    data: Data = setting(DATA_HELP, "builtin:prompts")
     samples: int = setting("sequences to make; fewer in the data gives a warning", 128, minimum=1)
     tokens: int = setting("tokens in a sequence, at most, its prompt included", 256, minimum=2)
     top_k: int = setting("log-probabilities kept at each position; answers are sampled from these", 64, minimum=1)
@@ -31,34 +32,37 @@ def prepare(settings: Settings) -> Settings:
 
 
 def run(settings: Settings, context: Context) -> Metrics:
-    from .core.data import batches, read_sequences
+    from .core.corpus import read_corpus
     from .core.dataset_store import shard_path, write_shard
-    from .core.mesh import device_sharding
-    from .core.model import load_model, place, vocabulary_digest
+    from .core.files import UNFINISHED
+    from .core.model import load_model, on_devices, vocabulary_digest
+    from .core.sequences import batches
     from .core.teacher import Sampling, roll_out, score
 
-    model, data = load_model(settings.model), data_path(settings.data)
-    sequences = read_sequences(data, model, settings.samples, settings.tokens)
-    if len(sequences) < settings.samples:
-        context.warn(f"{data} gives {len(sequences)} sequences, not the {settings.samples} asked for.")
-    decoder = place(model.decoder, device_sharding(context.parallel))
-    samples = context.shard.of(len(sequences))
-    batch_size = max(1, min(settings.batch_size, len(samples)))
-    sampling = Sampling(settings.top_k, settings.temperature, settings.seed)
-    stop_ids = model.config.generation_config.stop_token_ids
-    remaining = [rows for rows in batches(samples, batch_size) if not shard_path(context.output, rows.start).exists()]
-    for done, rows in enumerate(remaining):
+    model = load_model(settings.model)
+    with read_corpus(settings.data, model, settings.samples, settings.tokens, context) as corpus:
+        if len(corpus) < settings.samples:
+            context.warn(
+                f"{described(settings.data)} gives {len(corpus)} sequences, not the {settings.samples} asked for."
+            )
+        network, samples = on_devices(model, context), context.shard.of(len(corpus))
+        batch_size = max(1, min(settings.batch_size, len(samples)))
+        sampling = Sampling(settings.top_k, settings.temperature, settings.seed)
+        stop_ids = model.config.generation_config.stop_token_ids
+        left = [rows for rows in batches(samples, batch_size) if not shard_path(context.output, rows.start).exists()]
+        for done, rows in enumerate(left):
 
-        def advance(position: int, done: int = done) -> None:
-            context.progress("running the teacher", done * settings.tokens + position, len(remaining) * settings.tokens)
+            def advance(position: int, done: int = done) -> None:
+                context.progress("running the teacher", done * settings.tokens + position, len(left) * settings.tokens)
 
-        advance(0)
-        batch = sequences[rows]
-        if batch.unanswered.any():
-            batch, targets = roll_out(decoder, batch, rows, batch_size, sampling, stop_ids, advance)
-        else:
-            targets = score(decoder, batch, batch_size, settings.top_k)
-        write_shard(shard_path(context.output, rows.start), batch, targets)
+            advance(0)
+            batch = corpus[rows]
+            if batch.unanswered.any():
+                batch, targets = roll_out(network, batch, rows, batch_size, sampling, stop_ids, advance)
+            else:
+                targets = score(network, batch, batch_size, settings.top_k)
+            write_shard(shard_path(context.output, rows.start), batch, targets)
+    shutil.rmtree(context.output / UNFINISHED)
     return _finish(settings, context.output, vocabulary_digest(model))
 
 
@@ -72,19 +76,19 @@ def merge(settings: Settings, shards: Sequence[Path], context: Context) -> Metri
 
 
 def _finish(settings: Settings, output: Path, vocabulary: str) -> Metrics:
-    from .core.data import batches
+    from .core.counts import as_metrics, count
     from .core.dataset_store import Dataset, write_record
     from .core.provenance import fingerprint, write_provenance, write_seen
+    from .core.sequences import batches
 
     write_record(output, vocabulary)
     dataset = Dataset(output)
-    counts = {"samples": len(dataset), "tokens": dataset.token_count}
-    sources = [model_folder(source) for source in (settings.model, settings.data) if isinstance(source, Path)]
-    write_provenance(output, "qad.dataset", settings, sources=sources, counts=counts)
-    write_seen(
-        output, *(fingerprint(dataset.sequences(rows)) for rows in batches(range(len(dataset)), _FINGERPRINT_ROWS))
-    )
-    return counts
+    parts = batches(range(len(dataset)), _READ_ROWS)
+    counts = count(settings.data, map(dataset.sequences, parts))
+    teacher = [model_folder(settings.model)] if isinstance(settings.model, Path) else []
+    write_provenance(output, "qad.dataset", settings, sources=[*teacher, *folders(settings.data)], counts=counts)
+    write_seen(output, map(fingerprint, map(dataset.sequences, parts)))
+    return as_metrics(counts)
 
 
 LANE = Lane(

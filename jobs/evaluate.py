@@ -1,34 +1,32 @@
 """The `eval` lane."""
 
-import filecmp
 import math
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.lane import Context, Lane, LaneError, Metrics, setting
 
 from .inputs import PACKAGES
+from .inputs.data import DATA_HELP, Data, check_data, check_held_out, described
 from .inputs.models import MODEL_HELP, ModelSource, model_folder, pin_model
-from .inputs.text import DATA_HELP, DataSource, check_data, data_path
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: ModelSource = setting(MODEL_HELP)
     original: ModelSource = setting("the model to compare it with, given the same way")
-    data: DataSource = setting(DATA_HELP, "builtin:heldout")
+    data: Data = setting(DATA_HELP, "builtin:heldout")
     samples: int = setting("sequences to score, at most", 32, minimum=1)
     tokens: int = setting("tokens in a sequence, at most", 512, minimum=2)
     batch_size: int = setting("sequences in a step; it changes memory and speed only", 4, minimum=1)
-    held_out_from: DataSource | None = setting("the training data, so that a copy is refused before the run", None)
+    held_out_from: Data | None = setting("the training data, so that a copy is refused before the run", None)
 
 
 def prepare(settings: Settings) -> Settings:
     data = check_data(settings.data, "data", settings.samples)
     if settings.held_out_from is not None:
-        training = data_path(settings.held_out_from, "held_out_from")
-        if data == training or (data.is_file() and training.is_file() and filecmp.cmp(data, training, shallow=False)):
-            raise LaneError(f"{data} is the training text. Evaluate on text that the model has not seen.", key="data")
+        check_held_out(data, settings.held_out_from)
     return replace(
         settings,
         model=pin_model(settings.model, "model"),
@@ -41,47 +39,42 @@ def prepare(settings: Settings) -> Settings:
 def run(settings: Settings, context: Context) -> Metrics:
     import numpy as np
 
-    from .core.data import answered, batches, read_sequences
+    from .core.corpus import read_corpus
+    from .core.files import UNFINISHED
     from .core.forward import activation_dtype
-    from .core.mesh import batch_rows, device_sharding, put_batch
-    from .core.model import load_model, place, size_mib, vocabulary_digest
+    from .core.mesh import batch_rows
+    from .core.model import load_model, on_devices, size_mib, vocabulary_digest
     from .core.provenance import overlapping_rows, read_seen
-    from .core.scoring import Scores, hidden_step, score_step
+    from .core.scoring import Scores, compare
+    from .core.sequences import batches
 
-    model, original, data = load_model(settings.model), load_model(settings.original), data_path(settings.data)
+    model, original = load_model(settings.model), load_model(settings.original)
     if vocabulary_digest(model) != vocabulary_digest(original):
         raise LaneError("the two models have different tokenizers. Give the one this was made from.", key="original")
-    sequences = read_sequences(data, original, settings.samples, settings.tokens)
     seen = read_seen(model_folder(settings.model)) if isinstance(settings.model, Path) else np.zeros(0, np.uint64)
-    if overlap := overlapping_rows(sequences, seen):
-        raise LaneError(
-            f"{len(overlap)} of the {len(sequences)} sequences from {data} (first, number {overlap[0] + 1}) overlap "
-            "the text this model was calibrated or trained on. Evaluate on text that it has not seen.",
-            key="data",
-        )
-    sharding = device_sharding(context.parallel)
-    decoders = place(original.decoder, sharding), place(model.decoder, sharding)
-    sequences = answered(sequences, range(len(sequences)), original, decoders[0], context)
-
-    rows, width = batch_rows(sharding, min(settings.batch_size, len(sequences))), sequences.lengths.max()
-    totals = np.zeros(len(Scores._fields))
-    for samples in context.track("scoring", batches(range(len(sequences)), rows)):
-        batch = sequences[samples]
-        tokens, *bounds = (
-            put_batch(sharding, array, rows) for array in (batch.tokens[:, :width], batch.lengths, batch.starts)
-        )
-        totals += np.array(
-            score_step(*decoders, *(hidden_step(decoder, tokens) for decoder in decoders), tokens, *bounds)
-        )
+    with read_corpus(settings.data, original, settings.samples, settings.tokens, context) as corpus:
+        samples = range(len(corpus))
+        if overlap := [row for row in samples if overlapping_rows(corpus[samples[row : row + 1]], seen)]:
+            raise LaneError(
+                f"{len(overlap)} of the {len(samples)} sequences from {described(settings.data)} (first, number "
+                f"{overlap[0] + 1}) overlap the text this model was calibrated or trained on. Evaluate on text that it "
+                "has not seen.",
+                key="data",
+            )
+        networks = on_devices(original, context), on_devices(model, context)
+        corpus.answer(samples, original, networks[0], context)
+        rows = batch_rows(networks[0].sharding, min(settings.batch_size, len(samples)))
+        width = max(part.lengths.max() for part in corpus.parts(samples))
+        totals, count, text_bytes = np.zeros(len(Scores._fields)), 0, 0
+        for batch in map(corpus.__getitem__, context.track("scoring", batches(samples, rows))):
+            totals += np.array(compare(*networks, batch, rows, width))
+            for row, start, end in zip(batch.tokens, batch.starts, batch.lengths, strict=True):
+                count += int(end - start)
+                text_bytes += len(original.token_codec.tokenizer.decode(row[start:end].tolist()).encode())
+    shutil.rmtree(context.output / UNFINISHED)
     if not np.isfinite(totals).all():
         raise LaneError("the logits are not finite. Check both models' weights.")
 
-    scored = [
-        row[start:end].tolist()
-        for row, start, end in zip(sequences.tokens, sequences.starts, sequences.lengths, strict=True)
-    ]
-    count = sum(map(len, scored))
-    text_bytes = sum(len(original.token_codec.tokenizer.decode(ids).encode()) for ids in scored)
     kl, loss, original_loss, agreement = (totals / count).tolist()
     return {
         "kl": kl,
@@ -90,7 +83,7 @@ def run(settings: Settings, context: Context) -> Metrics:
         "bits_per_byte": loss * count / math.log(2) / max(1, text_bytes),
         "top1_agreement": agreement,
         "size_mib": size_mib(settings.model),
-        "samples": len(sequences),
+        "samples": len(samples),
         "tokens": count,
         "activations": activation_dtype().name,
     }

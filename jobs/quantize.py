@@ -1,83 +1,155 @@
 """The `quantize` lane."""
 
-from dataclasses import dataclass, replace
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from launcher.lane import Context, Lane, LaneError, Metrics, setting
 
-from .inputs import PACKAGES
-from .inputs.models import MODEL_HELP, ModelSource, pin_model
+from .inputs import PACKAGES, SKETCH_FOLDER
+from .inputs.formats import UNQUANTIZED, Choice, Format, check_patterns, check_shape, chosen, known_widths, uzu_problems
+from .inputs.models import MODEL_HELP, ModelSource, original_config, pin_model
+
+_ALLOTTED = [{"bits": bits, "group_size": size} for bits in (4, 8) for size in (128, 64, 32)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: ModelSource = setting(MODEL_HELP)
-    method: Literal["rtn", "yaqa"] | None = setting("by default `yaqa` with a sketch, and `rtn` without", None)
+    method: Literal["rtn", "ldlq", "yaqa"] | None = setting("by default the best that the sketch allows", None)
     sketch: Path | None = setting("a `yaqa.calibrate` output", None)
     bits: Literal[4, 8] = setting("bits in a code", 4)
     group_size: Literal[32, 64, 128] = setting("weights that share a scale", 32)
-    symmetric: bool = setting("store no zero points", False)
+    symmetric: bool | None = setting("store no zero points; by default only at 8 bits", None)
     hadamard: bool = setting("rotate both sides of each matrix, in blocks of 32", True)
+    layers: tuple[Choice, ...] = setting("exceptions to those four, as in [{match: '*.down_projection', bits: 8}]", ())
+    size_mib: float | None = setting("allot bits and group sizes from the sketch, to fit this size", None, minimum=0)
+    embedding_bits: Literal[4, 8, 16] = setting("for the embedding and the head; 16 leaves them as they are", 16)
+    for_uzu: bool = setting("refuse settings whose result the uzu engine cannot take", False)
     damping: float = setting("added to each factor's diagonal, as a share of its mean", 0.1, minimum=0)
-    within_groups: bool = setting("feed errors back inside each group too, which is slower and better", False)
-    scale_candidates: int = setting("scales that each group then tries; 1 is min-max alone", 8, minimum=1, maximum=64)
+    within_groups: bool = setting("feed errors back inside each group too, and search for its grid", True)
+    candidates: int = setting("grids that each group then tries; 1 is min-max alone", 16, minimum=1, maximum=256)
+    reorder: bool = setting("round the weights that matter most first", True)
+    batch_size: int | None = setting("matrices rounded at once; by default as memory allows", None, minimum=1)
+
+    @property
+    def format(self) -> Format:
+        return Format(self.bits, self.group_size, self.symmetric, self.hadamard)
 
 
 def prepare(settings: Settings) -> Settings:
-    method = settings.method or ("rtn" if settings.sketch is None else "yaqa")
-    if method == "yaqa" and settings.sketch is None:
-        raise LaneError(
-            "yaqa needs a sketch. Add `sketch: ${output:STEP}`, naming a yaqa.calibrate step.", key="method"
-        )
-    if method == "rtn":
+    if settings.sketch is None and (settings.method not in (None, "rtn") or settings.size_mib is not None):
+        key = "method" if settings.size_mib is None else "size_mib"
+        raise LaneError("this needs a sketch. Add `sketch: ${output:STEP}`, naming a yaqa.calibrate step.", key=key)
+    if settings.method == "rtn" or settings.sketch is None:
         # It uses none of these, so a sweep over them rounds to nearest once.
-        settings = replace(settings, sketch=None, damping=0.0, within_groups=False)
+        sketch = None if settings.size_mib is None else settings.sketch
+        settings = replace(settings, method="rtn", sketch=sketch, damping=0.0, within_groups=False, reorder=False)
     if not settings.within_groups:
-        settings = replace(settings, scale_candidates=1)
-    return replace(settings, model=pin_model(settings.model, "model"), method=method)
+        settings = replace(settings, candidates=1)
+    return replace(settings, model=pin_model(settings.model, "model"))
+
+
+def check(settings: Settings, origin: Callable[[Path], Any]) -> None:
+    """What can be known before the model is imported or calibrated. `run` checks every layer."""
+    widths = known_widths(original_config(settings.model, origin))
+    formats = {name: _options(settings, name, None, width)[-1] for name, width in widths.items()}
+    _check_uzu(settings, formats)
+    if settings.sketch is not None:
+        _check_sketch(settings, getattr(origin(settings.sketch), "sketch", None))
+
+
+def _check_sketch(settings: Settings, kind: Any) -> None:
+    for key, needs_gradients in (("method", settings.method == "yaqa"), ("size_mib", settings.size_mib is not None)):
+        if needs_gradients and kind == "ldlq":
+            raise LaneError("this needs gradients, and the sketch has none. Calibrate with `sketch: b`.", key=key)
+
+
+def _check_uzu(settings: Settings, formats: dict[str, Format]) -> list[str]:
+    problems = uzu_problems(formats)
+    if problems and settings.for_uzu:
+        raise LaneError(f"uzu cannot take this model. {'. '.join(problems)}.", key="for_uzu")
+    return problems
+
+
+def _options(settings: Settings, name: str, outputs: int | None, inputs: int) -> list[Format]:
+    """The formats that a matrix may get: one, unless they are allotted."""
+    if name.startswith("embedding."):
+        options, outputs = [replace(settings.format, bits=settings.embedding_bits)], None
+    else:
+        # lalamo 0.17.0 cannot run rotated experts.
+        fixed = chosen(name, settings.layers) | ({"hadamard": False} if ".experts." in name else {})
+        allotted = [] if settings.size_mib is None else _ALLOTTED
+        options = list(dict.fromkeys(replace(settings.format, **each | fixed) for each in allotted or [{}]))
+        options = [option for option in options if inputs % option.group_size == 0] or options
+    check_shape(name, outputs, inputs, options[-1])
+    return options
 
 
 def run(settings: Settings, context: Context) -> Metrics:
-    from .core.grid import Grid
-    from .core.model import dense_weights, layer_name, linear_layers, load_model, size_mib, with_layers
-    from .core.packing import to_lalamo
+    from .core.allotment import allot
+    from .core.batching import quantize_matrices
+    from .core.files import UNFINISHED
+    from .core.model import embedding_layers, layer_name, linear_layers, load_model, size_mib, with_layers
+    from .core.packing import layout_of, to_lalamo
+    from .core.provenance import read_provenance
     from .core.publish import publish_model
-    from .core.quantizer import check_shape, quantize_layer
-    from .core.sketch import Factors
-    from .core.sketch_store import load_sketch, side_length, unpack
+    from .core.quantizer import Method
+    from .core.sketch_store import load_sketch_of
 
     model = load_model(settings.model)
-    layers = linear_layers(model.decoder)
-    grid = Grid(settings.bits, settings.group_size, settings.symmetric)
-    for path, matrix in layers.items():
-        check_shape(layer_name(path), matrix.shape, grid, hadamard=settings.hadamard)
-    sketch = None if settings.sketch is None else load_sketch(settings.sketch)
-    if sketch is not None:
-        shapes = {path: (side_length(factors.output), side_length(factors.input)) for path, factors in sketch.items()}
-        if shapes != {path: matrix.shape for path, matrix in layers.items()}:
-            raise LaneError(f"{settings.sketch} is the sketch of another model. Calibrate this one.", key="sketch")
-
-    candidates = settings.scale_candidates if settings.within_groups else 0
-    for path in context.track("rounding", list(layers)):
-        factors = None if sketch is None else Factors(*map(unpack, sketch.pop(path)))
-        name, weights = layer_name(path), dense_weights(layers[path])
-        result = quantize_layer(
-            name, weights, factors, grid, hadamard=settings.hadamard, damping=settings.damping, candidates=candidates
+    matrices = linear_layers(model.decoder)
+    check_patterns(settings.layers, list(map(layer_name, matrices)))
+    matrices |= embedding_layers(model.decoder)
+    options = {path: _options(settings, layer_name(path), *matrix.shape[-2:]) for path, matrix in matrices.items()}
+    formats = {path: each[-1] for path, each in options.items()}
+    _check_uzu(settings, {layer_name(path): stored for path, stored in formats.items()})
+    sketch, method = {}, settings.method
+    if settings.sketch is not None:
+        kind = (read_provenance(settings.sketch) or {}).get("settings", {}).get("sketch")
+        _check_sketch(settings, kind)
+        sketch, method = (
+            load_sketch_of(matrices, settings.sketch / SKETCH_FOLDER),
+            method or ("ldlq" if kind == "ldlq" else "yaqa"),
         )
-        if result.damping is not None and result.damping > settings.damping:
-            context.warn(f"{name} needed damping {result.damping:g} for its Cholesky factor.")
-        layers[path] = to_lalamo(result.quantized, is_sharded=layers[path].is_sharded)
+    if settings.size_mib is not None:
+        formats = allot(model.decoder, matrices, options, sketch, settings.size_mib)
+    if method != "yaqa":
+        sketch = {path: factors._replace(output=None) for path, factors in sketch.items() if method == "ldlq"}
 
+    formats = {path: stored for path, stored in formats.items() if stored.bits != UNQUANTIZED}
+    rounding = Method(settings.damping, settings.within_groups * settings.candidates, settings.reorder)
+    layers = {
+        path: to_lalamo(quantized, is_sharded=matrices[path].is_sharded, layout=layout_of(matrices[path]))
+        for path, quantized in quantize_matrices(
+            matrices, formats, sketch, rounding, settings.batch_size, context
+        ).items()
+    }
     model = replace(model, decoder=with_layers(model.decoder, layers))
     folder = publish_model(model, context.output, "quantize", settings, settings.model, settings.sketch)
-    return {"layers": len(layers), "size_mib": size_mib(folder)}
+    named = {layer_name(path): replace(stored, symmetric=stored.is_symmetric) for path, stored in formats.items()}
+    (context.output / "layers.json").write_text(
+        json.dumps({name: asdict(each) for name, each in named.items()}, indent=2)
+    )
+    shutil.rmtree(context.output / UNFINISHED)
+    for problem in (problems := uzu_problems(named)):
+        print(f"not for uzu: {problem}")
+    return {
+        "method": str(method),
+        "layers": len(layers),
+        "size_mib": size_mib(folder),
+        "uzu": "no" if problems else "yes",
+    }
 
 
 LANE = Lane(
-    summary="Round the decoder's linear layers to integers, to nearest or with YAQA, into `model/`",
+    summary="Round a model's matrices to integers, to nearest, with LDLQ or with YAQA, into `model/`",
     settings=Settings,
     prepare=prepare,
+    check=check,
     run=run,
     packages=PACKAGES,
 )

@@ -2,10 +2,11 @@
 
 import json
 import math
-import time
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from launcher.lane import Context, Lane, LaneError, Metrics, setting
 
@@ -17,64 +18,106 @@ from .inputs.models import ModelSource, pin_model
 class Settings:
     model: ModelSource = setting("the student: a `quantize` output")
     data: Path = setting("a `qad.dataset` output")
+    validation: Path | None = setting("another one; by default the last tenth of `data` is held out", None)
+    validation_samples: int = setting("sequences to validate on, at most", 32, minimum=1)
+    validations: int = setting("times to validate after the start, evenly spaced", 4, minimum=1)
     steps: int = setting("optimizer steps", 200, minimum=1)
     batch_size: int = setting("sequences in a step", 4, minimum=1)
+    microbatch_size: int = setting("sequences computed at once; it changes memory and speed only", 4, minimum=1)
     learning_rate: float = setting("Adam's peak rate for the weights, in quantization steps", 0.001, minimum=0)
-    scale_learning_rate: float = setting("Adam's peak rate for the scales, as a share of each", 0.0007, minimum=0)
+    scale_learning_rate: float = setting("the same for the scales, as a share of each", 0.0003, minimum=0)
+    zero_point_learning_rate: float = setting("the same for the zero points, in quantization steps", 0.001, minimum=0)
+    norm_learning_rate: float = setting("the same for the norms' gains, as a share of each", 0.0003, minimum=0)
     checkpoint_seconds: float = setting("time between checkpoints; a task told to stop also saves one", 300, minimum=0)
-    seed: int = setting("for the order of the data and the master weights' start", 0, minimum=0)
+    seed: int = setting("for the order of the data and the master weights' start", 0, minimum=0, maximum=2**31 - 1)
 
 
 def prepare(settings: Settings) -> Settings:
-    return replace(settings, model=pin_model(settings.model, "model"))
+    microbatch_size = min(settings.microbatch_size, settings.batch_size)
+    return replace(settings, model=pin_model(settings.model, "model"), microbatch_size=microbatch_size)
+
+
+def _split(settings: Settings, vocabulary: str) -> tuple[Any, int, Any, range]:
+    """The training data with how many of its rows to use, and the validation data with its rows."""
+    from .core.dataset_store import Dataset
+
+    dataset = Dataset(settings.data, vocabulary)
+    if settings.validation is not None:
+        validation = Dataset(settings.validation, vocabulary, "validation")
+        return dataset, len(dataset), validation, range(min(len(validation), settings.validation_samples))
+    if len(dataset) < 2:
+        raise LaneError("one sequence leaves none to validate on. Make more, or give `validation`.", key="data")
+    samples = len(dataset) - min(-(-len(dataset) // 10), settings.validation_samples)
+    return dataset, samples, dataset, range(samples, len(dataset))
 
 
 def run(settings: Settings, context: Context) -> Metrics:
-    from .core.checkpoint import load_checkpoint, save_checkpoint
-    from .core.dataset_store import Dataset
+    from .core.checkpoint import checkpointing, load_checkpoint
     from .core.distill import Schedule
-    from .core.mesh import device_sharding
+    from .core.files import UNFINISHED
+    from .core.masters import Rates
     from .core.model import load_model, size_mib, vocabulary_digest
-    from .core.nodes import leave_nodes, on_any_node
+    from .core.nodes import leave_nodes
     from .core.publish import publish_model
     from .core.trainer import Trainer, batch_samples
 
     model = load_model(settings.model)
-    dataset = Dataset(settings.data, vocabulary_digest(model))
-    trainer = Trainer(model, device_sharding(context.parallel), settings.seed)
-    schedule = Schedule(settings.steps, settings.learning_rate, settings.scale_learning_rate)
-    checkpoint = context.output / "checkpoint.safetensors"
-    losses: list[float] = []
+    dataset, samples, *validation = _split(settings, vocabulary_digest(model))
+    rates = Rates(
+        settings.learning_rate,
+        settings.scale_learning_rate,
+        settings.zero_point_learning_rate,
+        settings.norm_learning_rate,
+    )
+    trainer = Trainer(model, context, rates, settings.microbatch_size, settings.seed)
+    schedule, best = Schedule(settings.steps, rates), trainer.snapshot()
+    checkpoint = context.output / UNFINISHED / "checkpoint.safetensors"
     if checkpoint.exists():
-        trainer.state, losses = load_checkpoint(checkpoint, trainer.state)
-        print(f"resuming from the checkpoint at step {len(losses)}")
+        (trainer.state, best), history = load_checkpoint(checkpoint, (trainer.state, best))
+        trainer.refresh()
+        print(f"resuming from the checkpoint at step {len(history['train_kl'])}")
+    else:
+        history = {"train_kl": [], "tokens": 0, "validation": [{"step": 0, "kl": trainer.validate(*validation)}]}
+    losses, scores = history["train_kl"], history["validation"]
+    validated = {-(-settings.steps * number // settings.validations) for number in range(1, settings.validations + 1)}
 
-    saved_at = time.monotonic()
     context.progress("training", len(losses), settings.steps)
-    with context.deferred_stop() as stop:
-        for step in range(len(losses), settings.steps):
-            samples = batch_samples(step, settings.batch_size, len(dataset), settings.seed)
-            loss = trainer.step(dataset, samples, schedule.rates(step))
+    with checkpointing(checkpoint, settings.checkpoint_seconds, context) as after_step:
+        for step in range(len(losses) + 1, settings.steps + 1):
+            rows = batch_samples(step - 1, settings.batch_size, samples, settings.seed)
+            loss = trainer.step(dataset, rows, schedule.rates(step - 1))
             if not math.isfinite(loss):
-                raise LaneError(f"the loss or a gradient is not finite at step {step + 1}. Lower the learning rates.")
+                raise LaneError(f"the loss or a gradient is not finite at step {step}. Lower the learning rates.")
             losses.append(loss)
-            print(f"step {step + 1}: KL {loss:.5f}")
-            context.progress("training", step + 1, settings.steps)
-            if stopping := on_any_node(stop.is_set()):
-                stop.set()
-            if context.node.index == 0 and (stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds):
-                save_checkpoint(checkpoint, trainer.state, losses)
-                saved_at = time.monotonic()
-            if stopping:
-                break
+            history["tokens"] += int(dataset.sequences(rows).lengths.sum())
+            print(f"step {step}: KL {loss:.5f}")
+            if step in validated:
+                score = trainer.validate(*validation)
+                print(f"step {step}: validation KL {score:.5f}, from {scores[0]['kl']:.5f}")
+                if score < min(each["kl"] for each in scores):
+                    best = trainer.snapshot()
+                scores.append({"step": step, "kl": score})
+            context.progress("training", step, settings.steps)
+            after_step((trainer.state, best), history)
 
-    trained = trainer.model()
     if not leave_nodes(context.node):
         return {}
-    folder = publish_model(trained, context.output, "qad.train", settings, settings.model, settings.data)
-    (context.output / "losses.json").write_text(json.dumps(losses))
-    checkpoint.unlink(missing_ok=True)
-    return {"steps": len(losses), "train_kl": fmean(losses[-max(1, len(losses) // 10) :]), "size_mib": size_mib(folder)}
+    kept = min(scores, key=lambda each: each["kl"])
+    if kept["step"] == 0:
+        context.warn("no step beat the starting model on validation, so that is kept. Lower the rates, or add data.")
+    sources = settings.model, settings.data, settings.validation
+    folder = publish_model(trainer.model(best), context.output, "qad.train", settings, *sources)
+    (context.output / "losses.json").write_text(json.dumps(history))
+    shutil.rmtree(checkpoint.parent, ignore_errors=True)
+    return {
+        "steps": len(losses),
+        "tokens": history["tokens"],
+        "train_kl": fmean(losses[-max(1, len(losses) // 10) :]),
+        "start_kl": scores[0]["kl"],
+        "validation_kl": kept["kl"],
+        "best_step": kept["step"],
+        "size_mib": size_mib(folder),
+    }
 
 
 LANE = Lane(

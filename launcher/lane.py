@@ -68,6 +68,8 @@ class Context:
     # This process among those of a task on several nodes. They share `output`, and only the first may write there.
     node: Shard = Shard()
     parallel: str = "replicated"
+    # The kernel for attention over whole sequences, "xla" or "cudnn", as the rules chose it for the card.
+    attention: str = "xla"
     attempt: int = 1
     progress: Callable[[str, int, int], None] = _ignore_progress
     warn: Callable[[str], None] = _print_warning
@@ -102,6 +104,9 @@ class Lane[Settings]:
     # Runs in the `launch` process before anything starts, to check the settings and pin what they name.
     # A `Path` that does not exist at that time is an earlier step's output.
     prepare: Callable[[Settings], Settings] | None = None
+    # Runs after `prepare`, to refuse settings that do not suit what an earlier step will make. Its second argument
+    # gives the prepared settings of the lane whose output a `Path` is, or None.
+    check: Callable[[Settings, Callable[[Path], Any]], None] | None = None
     # Combines the outputs of the shards, in order. A lane without it cannot be sharded.
     merge: Callable[[Settings, Sequence[Path], Context], Metrics] | None = None
     # It can run as one process on each of several nodes, over `jax.distributed`. Any other lane gets one node.

@@ -45,6 +45,8 @@ def type_name(kind: Any) -> str:
     kind = _unalias(kind)
     if get_origin(kind) in (Union, UnionType):
         return " or ".join(type_name(option) for option in get_args(kind) if option is not NoneType)
+    if get_origin(kind) in (tuple, list):
+        return "list"
     if get_origin(kind) is Literal:
         return " or ".join(map(str, get_args(kind)))
     return {str: "text", Path: "path", float: "number", int: "integer"}.get(kind) or kind.__name__

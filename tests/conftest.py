@@ -19,7 +19,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    Workspace.compilation_cache = tmp_path_factory.mktemp("compiled")
+    base = tmp_path_factory.getbasetemp()
+    Workspace.compilation_cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
+    return Workspace.compilation_cache
 
 
 @pytest.fixture
@@ -30,7 +32,7 @@ def workspace(tmp_path):
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no core is left with one of them at the end."""
-    longest = ("test_smollm2.py", "test_pipeline.py", "test_remote_lanes.py", "test_slurm.py")
+    longest = ("test_smollm2.py", "test_pipeline.py", "test_remote_lanes.py", "test_slurm.py", "test_layouts.py")
     items.sort(key=lambda item: item.path.name not in longest)
 
 

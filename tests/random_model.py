@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 TEMPLATE = "{% for m in messages %}<|start|>{{ m['content'] }}<|end|>{% endfor %}<|start|>"
 TINY = {"vocabulary": 384, "hidden": 64, "mlp": 128, "layers": 2, "heads": 4, "groups": 2}
 SMOLLM2_135M = {"vocabulary": 49152, "hidden": 576, "mlp": 1536, "layers": 30, "heads": 9, "groups": 3}
+LLAMA_1B = {"vocabulary": 128256, "hidden": 2048, "mlp": 8192, "layers": 16, "heads": 32, "groups": 8}
 
 _WORDS = "the a river town old green walks finds under near stone light bird sings and then slowly over ten red"
 

@@ -49,7 +49,7 @@ def test_the_example_spec_plans(workspace, tiny_folder):
 
 def test_the_quality_protocol_plans(workspace, tiny_folder):
     for name in ("valid", "test"):
-        workspace.write(f"corpus/wiki.{name}.raw", f"{name} text " * 1000)
+        workspace.write(f"corpus/wiki.{name}.raw", f"{name} text " * 10000)
     tasks = by_id(
         workspace.json("plan", ROOT / "configs/wikitext.yaml", "vars.corpus=corpus", f"vars.model={tiny_folder}")
     )

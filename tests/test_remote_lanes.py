@@ -76,12 +76,14 @@ def test_two_nodes_match_one(slurm, workspace, local):
     calibration = {"lane": "yaqa.calibrate", "with": {"model": local["import"]["output"], "samples": 4, "tokens": 64}}
     tasks = by_id(slurm.run(spec_of(calibrate=calibration, train=training(local, 4)), "resources.nodes=2"))
     assert tasks["train"]["rewrites"]["jax.mesh"] == "data" and "1: step 4" in workspace.launch("logs", "train").stdout
-    losses = [json.loads(Path(each["train"]["output"], "losses.json").read_text()) for each in (tasks, local)]
+    losses = [
+        json.loads(Path(each["train"]["output"], "losses.json").read_text())["train_kl"] for each in (tasks, local)
+    ]
     assert losses[0] == pytest.approx(losses[1], rel=TWO_NODE_TOLERANCE)
-    on_two, on_one = (load_sketch(Path(each["calibrate"]["output"])) for each in (tasks, local))
+    on_two, on_one = (load_sketch(Path(each["calibrate"]["output"], "sketch")) for each in (tasks, local))
     for path, factors in on_one.items():
         for one, two in zip(factors, on_two[path], strict=True):
-            assert np.linalg.norm(one - two) <= TWO_NODE_TOLERANCE * np.linalg.norm(one)
+            assert one is two is None or np.linalg.norm(one - two) <= TWO_NODE_TOLERANCE * np.linalg.norm(one)
 
 
 def test_two_nodes_stop_at_one_step_and_continue_from_its_checkpoint(slurm, workspace, local):

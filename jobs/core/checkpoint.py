@@ -1,27 +1,34 @@
-"""A training checkpoint: one safetensors file, independent of the mesh that wrote it."""
+"""Checkpoints of a long lane: one safetensors file, independent of the mesh that wrote it."""
 
 import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from launcher.lane import LaneError
+from launcher.lane import Context, LaneError
 
 from .files import save_arrays
 from .mesh import put
+from .nodes import on_any_node
 
 FORMAT = 1
 
 
-def save_checkpoint(path: Path, state: Any, losses: list[float]) -> None:
-    """`losses` has an entry for each step taken."""
-    arrays = {jax.tree_util.keystr(keys): leaf for keys, leaf in jax.tree.leaves_with_path(state)}
-    save_arrays(path, arrays, {"format": str(FORMAT), "losses": json.dumps(losses)})
+def save_checkpoint(path: Path, state: Any, record: Any) -> None:
+    """`record` is JSON that says how far the lane has got."""
+    arrays = {jax.tree_util.keystr(keys): np.asarray(leaf) for keys, leaf in jax.tree.leaves_with_path(state)}
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise LaneError("the numbers are no longer finite, so no checkpoint is written. Check the model's weights.")
+    save_arrays(path, arrays, {"format": str(FORMAT), "record": json.dumps(record)})
 
 
-def load_checkpoint[State](path: Path, like: State) -> tuple[State, list[float]]:
+def load_checkpoint[State](path: Path, like: State) -> tuple[State, Any]:
     """Frees the arrays of `like` as it replaces them, so that the devices never hold two states."""
     try:
         with safe_open(path, "numpy") as file:
@@ -29,11 +36,37 @@ def load_checkpoint[State](path: Path, like: State) -> tuple[State, list[float]]
             if int(metadata["format"]) > FORMAT:
                 raise LaneError(f"{path} was written by a newer release. Upgrade launch.")
 
-            def read(keys: Any, leaf: jax.Array) -> jax.Array:
+            def read(keys: Any, leaf: Any) -> Any:
+                stored = file.get_tensor(jax.tree_util.keystr(keys))
+                if not isinstance(leaf, jax.Array):
+                    return stored
                 sharding = leaf.sharding
                 leaf.delete()
-                return put(file.get_tensor(jax.tree_util.keystr(keys)), sharding)
+                return put(stored, sharding)
 
-            return jax.tree.map_with_path(read, like), json.loads(metadata["losses"])
+            return jax.tree.map_with_path(read, like), json.loads(metadata["record"])
     except SafetensorError as error:
-        raise LaneError(f"the checkpoint {path} is damaged ({error}). Delete it to train from the start.") from None
+        raise LaneError(f"the checkpoint {path} is damaged ({error}). Delete it to go on without it.") from None
+
+
+class _Stopped(Exception):
+    pass
+
+
+@contextmanager
+def checkpointing(path: Path, seconds: float, context: Context) -> Iterator[Callable[[Any, Any], None]]:
+    """Gives a function to call with the state and record after each step. Told to stop, it saves and ends the task."""
+    saved_at = time.monotonic()
+
+    def after_step(state: Any, record: Any) -> None:
+        nonlocal saved_at
+        stopping = on_any_node(stop.is_set())
+        if context.node.index == 0 and (stopping or time.monotonic() - saved_at >= seconds):
+            save_checkpoint(path, state, record)
+            saved_at = time.monotonic()
+        if stopping:
+            stop.set()
+            raise _Stopped
+
+    with context.deferred_stop() as stop, suppress(_Stopped):
+        yield after_step

@@ -8,7 +8,7 @@ from safetensors import safe_open
 
 from launcher.lane import LaneError
 
-from ..inputs.text import DATASET_RECORD
+from ..inputs.data import DATASET_RECORD
 from .files import save_arrays
 from .provenance import read_versioned
 from .sequences import Sequences
@@ -16,7 +16,7 @@ from .teacher import Targets
 
 FORMAT = 1
 
-_SEQUENCE_KEYS = ("tokens", "lengths", "starts")
+_SEQUENCE_KEYS = ("tokens", "lengths", "starts", "sources")
 
 
 def shard_path(folder: Path, first_sample: int) -> Path:
@@ -44,14 +44,13 @@ def write_record(folder: Path, vocabulary: str) -> None:
 class Dataset:
     """Reads rows from the shards as they are asked for."""
 
-    def __init__(self, folder: Path, vocabulary: str | None = None) -> None:
+    def __init__(self, folder: Path, vocabulary: str | None = None, key: str = "data") -> None:
         if not (folder / DATASET_RECORD).is_file():
-            raise LaneError(f"{folder} holds no {DATASET_RECORD}. Give the output of a qad.dataset step.", key="data")
+            raise LaneError(f"{folder} holds no {DATASET_RECORD}. Give the output of a qad.dataset step.", key=key)
         record = read_versioned(folder / DATASET_RECORD, FORMAT)
         self.vocabulary: str = record["vocabulary"]
         if vocabulary not in (None, self.vocabulary):
-            raise LaneError(f"{folder} was made with another tokenizer. Make it again with this model.", key="data")
-        self.token_count: int = sum(shard["tokens"] for shard in record["shards"])
+            raise LaneError(f"{folder} was made with another tokenizer. Make it again with this model.", key=key)
         self._files = [folder / shard["file"] for shard in record["shards"]]
         self._offsets = np.cumsum([0, *(shard["samples"] for shard in record["shards"])])
 

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-# The scales that a search tries, as shares of the min-max one.
-_SEARCHED_SHARES = (0.8, 1.05)
+# A search narrows the min-max grid by between these numbers of its steps, and moves it by up to this many.
+_NARROWING = (-1.5, 3.5)
+_SHIFT = 0.25
 _SMALLEST_SCALE = 1e-20
 
 
@@ -39,7 +41,7 @@ class Rounded(NamedTuple):
     zero_points: Float[Array, "*rows groups"]
 
     def values(self) -> Float[Array, "*rows groups group_size"]:
-        return (self.codes - self.zero_points[..., None]) * self.scales[..., None]
+        return (self.codes.astype(self.scales.dtype) - self.zero_points[..., None]) * self.scales[..., None]
 
 
 def round_groups(groups: Float[Array, "*rows groups group_size"], grid: Grid) -> Rounded:
@@ -60,36 +62,42 @@ def round_to_nearest(weights: Float[Array, "outputs inputs"], *, grid: Grid) -> 
     return round_groups(weights.reshape(len(weights), -1, grid.group_size), grid)
 
 
+def _candidate_grids(groups: Float[Array, "*rows group_size"], grid: Grid, count: int) -> tuple[Array, Array]:
+    """Scales and zero points along a new last axis. The first are the min-max ones."""
+    nearest = round_groups(groups, grid)
+    narrowing = np.concatenate([[0], np.linspace(*_NARROWING, count + 1)[1:-1]]).astype(np.float32)
+    # Multiples of the golden ratio spread evenly over the shifts, whatever the count.
+    shifts = (_SHIFT * (2 * (np.arange(count) * 0.618034 % 1) - 1)).astype(np.float32)
+    scales = grid.storable(nearest.scales[..., None] * (1 - narrowing / grid.top))
+    middle = (jnp.minimum(groups.min(-1), 0) + jnp.maximum(groups.max(-1), 0))[..., None] / 2
+    moved = jnp.clip(jnp.round(grid.top / 2 - middle / scales + shifts), 0, grid.top)
+    return scales, jnp.where((np.arange(count) == 0) | grid.symmetric, nearest.zero_points[..., None], moved)
+
+
 def round_groups_in_metric(
-    groups: Float[Array, "groups group_size"],
-    lower: Float[Array, "groups group_size group_size"],
-    grid: Grid,
-    candidates: int,
+    groups: Float[Array, "*rows group_size"], lower: Float[Array, "*rows group_size group_size"], grid: Grid, count: int
 ) -> Rounded:
     """Makes |error @ lower| small, by feeding each weight's error to those before it in its group.
 
-    The scale has to be fixed before that, so the pass is run for several at once, and each group keeps its best.
+    The grid has to be fixed before that, so the pass is run on `count` grids at once, and each group keeps its best.
     """
-    nearest = round_groups(groups, grid)
-    shares = jnp.concatenate([jnp.ones(1), jnp.linspace(*_SEARCHED_SHARES, candidates - 1)])[:, None]
-    scales = grid.storable(nearest.scales * shares)
-    # A narrower grid keeps the middle of the range in its middle.
-    middle = (jnp.minimum(groups.min(-1), 0) + jnp.maximum(groups.max(-1), 0)) / 2
-    centred = jnp.clip(jnp.round(grid.top / 2 - middle / scales), 0, grid.top)
-    zero_points = jnp.where((shares == 1) | grid.symmetric, nearest.zero_points, centred)
-    pivots = jnp.diagonal(lower, axis1=1, axis2=2)
-    # Groups go last, where the arithmetic is contiguous.
-    spreading = (lower / pivots[:, None]).transpose(1, 2, 0)
+    scales, zero_points = _candidate_grids(groups, grid, count)
+    inverse = 1 / scales
+    pivots = jnp.diagonal(lower, axis1=-2, axis2=-1)
+    # By the weight that is rounded, and then by the weight that it feeds. The candidates go last, to be contiguous.
+    spreading = jnp.moveaxis(lower / pivots[..., None, :], (-2, -1), (0, 1))[..., None]
+    weights, pivots = (jnp.moveaxis(array, -1, 0)[..., None] for array in (groups, pivots))
 
     def round_column(state: tuple[Array, Array], column: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
-        (fed_back, cost), (index, weights, spread, pivot) = state, column
-        target = weights + fed_back[index]
-        codes = jnp.clip(jnp.round(target / scales + zero_points), 0, grid.top)
+        (fed_back, cost), (index, weight, spread, pivot) = state, column
+        target = weight + fed_back[index]
+        codes = jnp.clip(jnp.round(target * inverse + zero_points), 0, grid.top)
         values = (codes - zero_points) * scales
-        return (fed_back + (weights - values) * spread[:, None], cost + jnp.square((target - values) * pivot)), codes
+        return (fed_back + (weight - values) * spread, cost + jnp.square((target - values) * pivot)), codes
 
     start = jnp.zeros((grid.group_size, *scales.shape), groups.dtype), jnp.zeros_like(scales)
-    columns = jnp.arange(grid.group_size), groups.T, spreading, pivots.T
+    columns = jnp.arange(grid.group_size), weights, spreading, pivots
     (_, cost), codes = jax.lax.scan(round_column, start, columns, reverse=True)
-    best, each = cost.argmin(0), jnp.arange(len(groups))
-    return Rounded(codes[:, best, each].T, scales[best, each], zero_points[best, each])
+    best = jnp.arange(count) == cost.argmin(-1)[..., None]
+    codes, scales, zero_points = (jnp.where(best, array, 0).sum(-1) for array in (codes, scales, zero_points))
+    return Rounded(jnp.moveaxis(codes, 0, -1), scales, zero_points)

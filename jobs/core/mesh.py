@@ -29,6 +29,14 @@ def on_host() -> Iterator[ShardingConfig]:
         yield sharding
 
 
+@contextmanager
+def on_device(device: jax.Device) -> Iterator[jax.NamedSharding]:
+    """For this thread, whatever mesh the process is in."""
+    mesh = jax.make_mesh((1,), ("device",), axis_types=(jax.sharding.AxisType.Auto,), devices=[device])
+    with jax.set_mesh(mesh):
+        yield jax.NamedSharding(mesh, jax.P())
+
+
 def axis_size(sharding: ShardingConfig, axis: LogicalAxis) -> int:
     name = sharding.resolve_axis(axis)
     return 1 if name is None else sharding.mesh.shape[name]

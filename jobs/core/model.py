@@ -16,15 +16,16 @@ from lalamo.utils.sharding import ShardingConfig
 from lalamo.utils.surgery import map_nodes_of_type, map_nodes_of_type_with_path, select_nodes_of_type
 from lalamo.weight_matrix import FullPrecisionMatrix, FullPrecisionSpec, Layout, ShapeDtypeMatrix, WeightMatrix
 
-from launcher.lane import LaneError
+from launcher.lane import Context, LaneError
 
 from ..inputs.models import ModelSource, is_lalamo_folder, model_folder
 from . import huggingface
-from .forward import activation_dtype
-from .mesh import on_host, put
+from .forward import LayerPath, Network, activation_dtype
+from .mesh import device_sharding, on_host, put
+from .packing import layout_of
 
-# The path of a matrix from the decoder, in lalamo's spelling: (".transformer", ".layers", "[0]", ...).
-type LayerPath = tuple[str, ...]
+# A mixture's router and its shared experts' gate. They are tiny, and an error in one sends a token elsewhere.
+_ROUTING = ((".mlp", ".router", ".weights"), (".mlp", ".gate", ".weights"))
 
 
 def load_model(source: ModelSource) -> LanguageModel:
@@ -51,28 +52,35 @@ def vocabulary_digest(model: LanguageModel) -> str:
 
 
 def layer_name(path: LayerPath) -> str:
-    return "".join(path).removeprefix(".transformer.").removesuffix(".weights")
+    """As in layers.3.mlp.down_projection."""
+    return ".".join(part.strip(".[]") for part in path).removeprefix("transformer.").removesuffix(".weights")
 
 
-def linear_layers(decoder: Decoder) -> dict[LayerPath, WeightMatrix]:
-    """The matrices that get quantized: all those in the transformer, and so not the embedding or the head."""
-    layers = {path: matrix for path, matrix in select_nodes_of_type(WeightMatrix, decoder) if path[0] == ".transformer"}
-    for path, matrix in layers.items():
-        if matrix.ndim != 2:
-            raise LaneError(
-                f"{layer_name(path)} is a mixture of experts, which this lane cannot take. Use a dense model."
-            )
-    return layers
+def linear_layers(tree: Any) -> dict[LayerPath, WeightMatrix]:
+    """The matrices of a decoder's layers, or of one layer, but for those that route tokens to experts."""
+    return {
+        path: matrix
+        for path, matrix in select_nodes_of_type(WeightMatrix, tree)
+        if (path[0] == ".transformer" or not isinstance(tree, Decoder)) and path[-3:] not in _ROUTING
+    }
 
 
-def with_layers(decoder: Decoder, layers: Mapping[LayerPath, WeightMatrix]) -> Decoder:
-    return map_nodes_of_type_with_path(WeightMatrix, layers.get, decoder)
+def embedding_layers(decoder: Decoder) -> dict[LayerPath, WeightMatrix]:
+    """The table, and then the head unless it is the same matrix."""
+    return {(".embedding", *path): matrix for path, matrix in select_nodes_of_type(WeightMatrix, decoder.embedding)}
 
 
-def dense_weights(matrix: WeightMatrix) -> np.ndarray:
-    """A host matrix as (outputs, inputs). A quantized one is decompressed by lalamo, in float32."""
+def with_layers[Tree](tree: Tree, layers: Mapping[LayerPath, WeightMatrix]) -> Tree:
+    return map_nodes_of_type_with_path(WeightMatrix, layers.get, tree)
+
+
+def stored_weights(matrix: WeightMatrix) -> np.ndarray:
+    """A host matrix in the order of its `shape`, where a table's rows are its tokens. lalamo decompresses it."""
+    if isinstance(matrix, FullPrecisionMatrix):
+        return np.asarray(matrix.weights)
     with on_host():
-        return np.asarray(matrix.decompress() if isinstance(matrix, FullPrecisionMatrix) else _decompress(matrix))
+        weights = np.asarray(_decompress(matrix))
+    return weights.mT if layout_of(matrix) == Layout.INPUT_OUTPUT else weights
 
 
 @jax.jit
@@ -92,6 +100,10 @@ def abstract_decoder(config: DecoderConfig, sharding: ShardingConfig) -> Decoder
         )
 
     return map_nodes_of_type(ShapeDtypeMatrix, as_dense, config.init(EmptyInitializer(activation_dtype(), sharding)))
+
+
+def on_devices(model: LanguageModel, context: Context, without: Collection[LayerPath] = ()) -> Network:
+    return Network.of(place(model.decoder, device_sharding(context.parallel), without), context.attention)
 
 
 def place(decoder: Decoder, sharding: ShardingConfig, without: Collection[LayerPath] = ()) -> Decoder:
@@ -114,13 +126,12 @@ def place(decoder: Decoder, sharding: ShardingConfig, without: Collection[LayerP
             slot.weights.sharding.shard_shape(slot.shape)
         except ValueError:
             raise LaneError(
-                f"{layer_name(path)} has {slot.shape[0]} rows, which do not split over {sharding.mesh.size} devices. "
-                "Use --parallel data, or a number of devices that divides it."
+                f"{layer_name(path)} has {slot.shape[0]} {'rows' if slot.ndim == 2 else 'experts'}, which do not split "
+                f"over {sharding.mesh.size} devices. Use --parallel data, or a number of devices that divides it."
             ) from None
         weights: Any = None
         if path not in without:
-            weights = dense_weights(source)
-            weights = _put(weights.T if slot.spec.layout == Layout.INPUT_OUTPUT else weights, slot.weights, path)
+            weights = _put(stored_weights(source), slot.weights, path)
         placed.append(jax.tree.unflatten(jax.tree.structure(slot), [weights]))
     return jax.tree.unflatten(structure, placed)
 

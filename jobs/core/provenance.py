@@ -1,7 +1,10 @@
 """What an output was made from, and fingerprints of the text behind it, by which `eval` detects overlap."""
 
 import json
+import shutil
+import tempfile
 from collections.abc import Iterable
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,7 @@ _SPAN_TOKENS = 16
 # Keeping the spans whose hash is a multiple of this keeps the same ones in any text, wherever it was cut.
 _SPAN_STRIDE = 4
 _OVERLAP_SHARE = 0.25
+_HASHES_IN_MEMORY = 2**22
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -29,7 +33,7 @@ def write_provenance(folder: Path, lane: str, settings: Any, *, sources: Iterabl
     record = {
         "format": FORMAT,
         "lane": lane,
-        "settings": vars(settings),
+        "settings": asdict(settings),
         "versions": {name: version(name) for name in PACKAGES},
         **facts,
         "sources": [found for source in sources if (found := read_provenance(source))],
@@ -48,12 +52,27 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     return record
 
 
-def write_seen(folder: Path, *fingerprints: np.ndarray) -> None:
-    np.save(folder / _SEEN, np.unique(np.concatenate([np.zeros(0, np.uint64), *fingerprints])))
+def write_seen(folder: Path, fingerprints: Iterable[np.ndarray]) -> None:
+    """Sorts on disk, one range of values at a time. Hashes are spread evenly, so the ranges are of like size."""
+    with tempfile.TemporaryFile(dir=folder) as unsorted, tempfile.TemporaryFile(dir=folder) as merged:
+        for hashes in fingerprints:
+            hashes.tofile(unsorted)
+        bits = (unsorted.tell() // 8 // _HASHES_IN_MEMORY).bit_length()
+        for leading in range(2**bits):
+            unsorted.seek(0)
+            found = np.zeros(0, np.uint64)
+            while len(hashes := np.fromfile(unsorted, np.uint64, _HASHES_IN_MEMORY)):
+                found = np.union1d(found, hashes[hashes >> np.uint64(64 - bits) == leading])
+            found.tofile(merged)
+        with (folder / _SEEN).open("wb") as file:
+            header: Any = {"descr": "<u8", "fortran_order": False, "shape": (merged.tell() // 8,)}
+            np.lib.format.write_array_header_1_0(file, header)
+            merged.seek(0)
+            shutil.copyfileobj(merged, file)
 
 
 def read_seen(folder: Path) -> np.ndarray:
-    return np.load(folder / _SEEN) if (folder / _SEEN).is_file() else np.zeros(0, np.uint64)
+    return np.load(folder / _SEEN, mmap_mode="r") if (folder / _SEEN).is_file() else np.zeros(0, np.uint64)
 
 
 def fingerprint(sequences: Sequences) -> np.ndarray:

@@ -17,5 +17,5 @@ def publish_model(model: LanguageModel, output: Path, lane: str, settings: Any, 
         model.save(folder)
     folders = [model_folder(source) for source in sources if isinstance(source, Path)]
     write_provenance(folder, lane, settings, sources=folders)
-    write_seen(folder, *map(read_seen, folders))
+    write_seen(folder, map(read_seen, folders))
     return folder

@@ -1,83 +1,117 @@
-"""Quantizing one layer: rotate, damp and factor, round."""
+"""Quantizing a batch of matrices of one shape, on one device: rotate, damp and factor, round."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from launcher.lane import LaneError
 
-from .grid import Grid, round_to_nearest
-from .packing import Quantized, rotation_signs
-from .rotation import BLOCK_SIZE, rotate_matrix
+from .grid import Grid, Rounded, round_groups
+from .rotation import Signs, rotate
 from .rounding import Feedback, feedback_matrix, round_with_feedback
 from .sketch import Factors
+from .symmetric import from_triangle
 
 _DAMPING_TRIES = 6
 _SMALLEST_RETRY_DAMPING = 1e-3
 
-_rotate = jax.jit(rotate_matrix)
+
+class Matrix(NamedTuple):
+    name: str
+    weights: Any
+    # Triangles. With none, it is rounded to nearest.
+    factors: Factors | None
 
 
-class LayerResult(NamedTuple):
-    quantized: Quantized
-    # The most that either factor needed. None for round-to-nearest.
-    damping: float | None
+@dataclass(frozen=True)
+class Method:
+    damping: float
+    # With none, a group is rounded whole, as lalamo does.
+    candidates: int = 0
+    reorder: bool = False
 
 
-def check_shape(name: str, shape: tuple[int, ...], grid: Grid, *, hadamard: bool) -> None:
-    outputs, inputs = shape
-    if inputs % grid.group_size:
-        raise LaneError(
-            f"{name} has {inputs} inputs, which do not split into groups of {grid.group_size}. "
-            "Use a group size that divides it.",
-            key="group_size",
-        )
-    if hadamard and outputs % BLOCK_SIZE:
-        raise LaneError(
-            f"{name} has {outputs} outputs, and the rotation needs a multiple of {BLOCK_SIZE}. Set it to false.",
-            key="hadamard",
-        )
+@partial(jax.jit, static_argnames="grid")
+def nearest_step(weights: Float[Array, "outputs inputs"], signs: Signs, *, grid: Grid) -> Rounded:
+    return round_groups(rotate(weights.astype(jnp.float32), signs).reshape(len(weights), -1, grid.group_size), grid)
 
 
-def quantize_layer(
-    name: str,
-    weights: np.ndarray,
-    factors: Factors | None,
-    grid: Grid,
+@partial(jax.jit, static_argnames=("block_size", "reorder"))
+def factor_step(triangle: Array, signs: Array | None, damping: Any, *, block_size: int, reorder: bool) -> Feedback:
+    factor = rotate(from_triangle(triangle), Signs(signs, signs))
+    return feedback_matrix(factor, damping, block_size=block_size, reorder=reorder)
+
+
+@partial(jax.jit, static_argnames=("grid", "candidates"))
+def round_step(
+    weights: Float[Array, "batch outputs inputs"],
+    signs: Signs,
+    inputs: Feedback,
+    outputs: Feedback | None,
     *,
-    hadamard: bool,
-    damping: float,
-    candidates: int = 0,
-) -> LayerResult:
-    """With no `candidates` for the scale, a group is rounded whole, as lalamo does."""
-    matrix: Any = weights.astype(np.float32)
-    if not np.isfinite(matrix).all():
-        raise LaneError(f"{name} has weights that are not finite. Check the model.")
-    signs = rotation_signs(*matrix.shape) if hadamard else None
-    if signs is not None:
-        matrix = _rotate(matrix, signs.output, signs.input)
-    if factors is None:
-        return LayerResult(Quantized(round_to_nearest(matrix, grid=grid), signs, grid), None)
-    output_signs, input_signs = signs or (None, None)
-    input_feedback, input_damping = _factor(name, factors.input, input_signs, grid.group_size, damping)
-    output_feedback, output_damping = _factor(name, factors.output, output_signs, 1, damping)
-    within = input_feedback.within if candidates else None
-    rounded = round_with_feedback(
-        matrix, input_feedback.between, output_feedback.between, within, grid=grid, candidates=candidates
-    )
-    if not np.isfinite(rounded.scales).all():
-        raise LaneError(f"the error feedback in {name} diverged. Raise it.", key="damping")
-    return LayerResult(Quantized(rounded, signs, grid), max(input_damping, output_damping))
+    grid: Grid,
+    candidates: int,
+) -> Rounded:
+    def round_one(weights: Array, inputs: Feedback, outputs: Feedback | None) -> Rounded:
+        return round_with_feedback(rotate(weights.astype(jnp.float32), signs), inputs, outputs, grid, candidates)
+
+    return jax.vmap(round_one)(weights, inputs, outputs)
 
 
-def _factor(name: str, factor: Any, signs: Any, block_size: int, damping: float) -> tuple[Feedback, float]:
-    if signs is not None:
-        factor = _rotate(factor, signs, signs)
+@partial(jax.jit, static_argnames="count")
+def _repeat(tree: Any, count: int) -> Any:
+    return jax.tree.map(lambda array: jnp.broadcast_to(array, (count, *array.shape)), tree)
+
+
+@partial(jax.jit, donate_argnames="stack")
+def _store(stack: Any, index: Any, tree: Any) -> Any:
+    return jax.tree.map(lambda arrays, array: jax.lax.dynamic_update_index_in_dim(arrays, array, index, 0), stack, tree)
+
+
+def working_bytes(outputs: int, inputs: int, *, has_output_factor: bool) -> int:
+    """What `round_step` takes for each matrix of its batch, with some room."""
+    return 4 * (2 * inputs**2 + has_output_factor * outputs**2 + 8 * outputs * inputs)
+
+
+def quantize_batch(
+    matrices: Sequence[Matrix], batch_size: int, signs: Signs, grid: Grid, method: Method, warn: Callable[[str], None]
+) -> list[Rounded]:
+    """On the device of the current mesh. A short batch is filled with its first matrix, to compile nothing new."""
+    if matrices[0].factors is None:
+        results = [jax.device_get(nearest_step(matrix.weights, signs, grid=grid)) for matrix in matrices]
+        results = [rounded._replace(codes=rounded.codes.astype(np.uint8)) for rounded in results]
+    else:
+        stack = None
+        for index, (name, weights, factors) in enumerate(matrices):
+            assert factors is not None
+            sides = (factors.input, signs.input, grid.group_size), (factors.output, signs.output, 1)
+            one = weights, *(None if side[0] is None else _factor(name, *side, method, warn) for side in sides)
+            stack = _repeat(one, batch_size) if stack is None else _store(stack, index, one)
+        assert stack is not None
+        rounded = jax.device_get(round_step(stack[0], signs, *stack[1:], grid=grid, candidates=method.candidates))
+        results = [Rounded(*(array[index] for array in rounded)) for index in range(len(matrices))]
+    for matrix, result in zip(matrices, results, strict=True):
+        if not np.isfinite(result.scales).all():
+            raise LaneError(f"the error feedback in {matrix.name} diverged. Raise it.", key="damping")
+    return results
+
+
+def _factor(
+    name: str, triangle: Any, signs: Any, block_size: int, method: Method, warn: Callable[[str], None]
+) -> Feedback:
+    damping = method.damping
     for _ in range(_DAMPING_TRIES):
-        feedback = feedback_matrix(factor, damping, block_size=block_size)
+        feedback = factor_step(triangle, signs, damping, block_size=block_size, reorder=method.reorder)
         if feedback.exists:
-            return feedback, damping
+            if damping > method.damping:
+                warn(f"{name} needed damping {damping:g} for its Cholesky factor.")
+            return feedback
         damping = max(4 * damping, _SMALLEST_RETRY_DAMPING)
     raise LaneError(
         f"the sketch of {name} has no Cholesky factor, even with damping {damping / 4:g}. "

@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from typing import Final
+from typing import Final, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,17 +20,34 @@ def _hadamard_matrix() -> np.ndarray:
     return matrix
 
 
-def hadamard(values: Float[Array, "... channels"]) -> Float[Array, "... channels"]:
-    """Its own inverse."""
-    blocks = values.reshape(*values.shape[:-1], -1, BLOCK_SIZE)
-    # Entries of plus and minus one are exact in any dtype, so the scale comes after the float32 sum.
-    mixed = jnp.matmul(blocks, jnp.asarray(_hadamard_matrix(), values.dtype), preferred_element_type=jnp.float32)
-    return (mixed / math.sqrt(BLOCK_SIZE)).astype(values.dtype).reshape(values.shape)
+class Signs(NamedTuple):
+    """Of a stored matrix's rows and columns. A side with none is not rotated."""
+
+    output: Int[Array | np.ndarray, " outputs"] | None
+    input: Int[Array | np.ndarray, " inputs"] | None
 
 
-def rotate_matrix(
-    matrix: Float[Array, "rows columns"], row_signs: Int[Array, " rows"], column_signs: Int[Array, " columns"]
-) -> Float[Array, "rows columns"]:
-    signed = matrix * row_signs.astype(matrix.dtype)[:, None] * column_signs.astype(matrix.dtype)
+def _mix(matrix: Array, rows: bool, columns: bool) -> Array:
+    """Its own inverse. Entries of plus and minus one are exact in any dtype, so the scale comes last."""
+    hadamard, (*leading, outputs, inputs) = jnp.asarray(_hadamard_matrix(), matrix.dtype), matrix.shape
+    if columns:
+        matrix = (matrix.reshape(*leading, outputs, -1, BLOCK_SIZE) @ hadamard).reshape(matrix.shape)
+    if rows:
+        blocks = matrix.reshape(*leading, -1, BLOCK_SIZE, inputs)
+        matrix = jnp.einsum("ij,...jn->...in", hadamard, blocks).reshape(matrix.shape)
+    return matrix / math.sqrt(BLOCK_SIZE) ** (rows + columns)
+
+
+def _signed(matrix: Array, signs: Signs) -> Array:
+    if signs.output is not None:
+        matrix = matrix * signs.output.astype(matrix.dtype)[:, None]
+    return matrix if signs.input is None else matrix * signs.input.astype(matrix.dtype)
+
+
+def rotate(matrix: Float[Array, "rows columns"], signs: Signs) -> Float[Array, "rows columns"]:
     with jax.default_matmul_precision("highest"):
-        return hadamard(hadamard(signed).T).T
+        return _mix(_signed(matrix, signs), signs.output is not None, signs.input is not None)
+
+
+def unrotate(matrix: Float[Array, "rows columns"], signs: Signs) -> Float[Array, "rows columns"]:
+    return _signed(_mix(matrix, signs.output is not None, signs.input is not None), signs)

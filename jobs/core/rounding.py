@@ -6,120 +6,197 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from .grid import Grid, Rounded, round_groups, round_groups_in_metric
 
-_TILE_ROWS = 128
+_TILE_ROWS = 32
+_TILE_COLUMNS = 192
+_INDEPENDENT_ROWS = 4096
 
 
 class Feedback(NamedTuple):
-    """H = (I + L) B (I + L)^T, with L strictly block-lower and B block-diagonal."""
+    """H[order][:, order] = (I + U^T) B (I + U), with U strictly block-upper and B block-diagonal."""
 
     between: Float[Array, "size size"]
     # The Cholesky factors of B's blocks.
     within: Float[Array, "blocks block_size block_size"]
+    # It keeps each block together. The last is rounded first.
+    order: Int[Array, " size"]
     exists: Bool[Array, ""]
 
 
-@partial(jax.jit, static_argnames="block_size")
 def feedback_matrix(
-    factor: Float[Array, "size size"], damping: Float[Array, ""] | float, *, block_size: int
+    factor: Float[Array, "size size"], damping: Float[Array, ""] | float, *, block_size: int, reorder: bool = False
 ) -> Feedback:
-    """Of the factor scaled to a mean diagonal of one, and damped. JAX's Cholesky gives NaN where it fails."""
-    size = len(factor)
-    identity = jnp.eye(size, dtype=factor.dtype)
-    mean = jnp.trace(factor) / size
-    lower = jnp.linalg.cholesky(factor / jnp.where(mean > 0, mean, 1) + damping * identity, symmetrize_input=False)
-    if block_size == 1:
-        unit, diagonal = lower / jnp.diagonal(lower), jnp.diagonal(lower)[:, None, None]
-    else:
-        blocks = size // block_size
-        columns = lower.reshape(size, blocks, block_size).swapaxes(0, 1)
-        diagonal = columns.reshape(blocks, blocks, block_size, block_size)[jnp.arange(blocks), jnp.arange(blocks)]
-        unit = jax.lax.linalg.triangular_solve(diagonal, columns, lower=True).swapaxes(0, 1).reshape(size, size)
-    block = jnp.arange(size) // block_size
-    return Feedback(jnp.where(block[:, None] > block, unit, 0), diagonal, jnp.isfinite(unit).all())
+    """Of the factor scaled to a mean diagonal of one, and damped. JAX's Cholesky gives NaN where it fails.
 
-
-@partial(jax.jit, static_argnames=("grid", "candidates"))
-def round_with_feedback(
-    weights: Float[Array, "outputs inputs"],
-    input_feedback: Float[Array, "inputs inputs"],
-    output_feedback: Float[Array, "outputs outputs"],
-    within_groups: Float[Array, "groups group_size group_size"] | None = None,
-    *,
-    grid: Grid,
-    candidates: int = 1,
-) -> Rounded:
-    """The fixed point of Wq = Q(W + D L_I + L_O^T A), where D = W - Wq and A = D (I + L_I).
-
-    A group depends only on those below it and to its right. Keeping A up to date as groups are finished is what makes
-    a group cost O(m + n) a weight. Tiles of rows go from the bottom up, so that the feedback from all finished tiles is
-    one matrix product.
-
-    The objective is then a sum over groups of what Q leaves, each in the metric of its block of B_I. With those blocks
-    as `within_groups`, Q makes that small too, over `candidates` scales. Without them it rounds to nearest.
+    With `reorder` the weights that matter most are rounded first, when most others can still make up for them.
     """
-    outputs, inputs = weights.shape
-    tile_rows = min(_TILE_ROWS, outputs)
-    padding = -outputs % tile_rows
-    tiles = (outputs + padding) // tile_rows
-    # Rows of zeros round exactly and feed nothing back.
-    weights = jnp.pad(weights, ((0, padding), (0, 0))).reshape(tiles, tile_rows, inputs)
-    from_below = jnp.pad(output_feedback, (0, padding)).T.reshape(tiles, tile_rows, -1)
-    from_right = input_feedback.T.reshape(-1, grid.group_size, inputs)
+    size = len(factor)
+    blocks, order, diagonal = size // block_size, jnp.arange(size), jnp.diagonal(factor).reshape(-1, block_size)
+    if reorder:
+        ranked = jnp.argsort(diagonal.sum(1))
+        order = (ranked[:, None] * block_size + jnp.argsort(diagonal, axis=1)[ranked]).reshape(size)
+        factor = factor[order][:, order]
+    mean = diagonal.mean()
+    damped = factor / jnp.where(mean > 0, mean, 1) + damping * jnp.eye(size, dtype=factor.dtype)
+    lower = jnp.linalg.cholesky(damped, symmetrize_input=False)
+    if block_size == 1:
+        unit, within = lower.T / jnp.diagonal(lower)[:, None], jnp.diagonal(lower)[:, None, None]
+    else:
+        bands = lower.T.reshape(blocks, block_size, size)
+        within = bands.reshape(blocks, block_size, blocks, block_size)[jnp.arange(blocks), :, jnp.arange(blocks)].mT
+        unit = jax.lax.linalg.triangular_solve(within.mT, bands, left_side=True, lower=False).reshape(size, size)
+    block = jnp.arange(size) // block_size
+    return Feedback(jnp.where(block[:, None] < block, unit, 0), within, order, jnp.isfinite(unit).all())
 
-    def quantize(groups: Array) -> Rounded:
-        if within_groups is None:
-            return round_groups(groups, grid)
-        return round_groups_in_metric(groups, within_groups, grid, candidates)
 
-    def round_tile(spread: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, Rounded]:
-        first_row, tile_weights, feedback = tile
-        within = jax.lax.dynamic_slice_in_dim(feedback, first_row, tile_rows, axis=1)
-        tile_spread, rounded = _sweep(tile_weights, feedback @ spread, from_right, within, quantize)
-        return jax.lax.dynamic_update_slice_in_dim(spread, tile_spread, first_row, axis=0), rounded
+def round_with_feedback(
+    weights: Float[Array, "outputs inputs"], inputs: Feedback, outputs: Feedback | None, grid: Grid, candidates: int
+) -> Rounded:
+    """The fixed point of Wq = Q(W + D U_I^T + U_O A), where D = W - Wq and A = D (I + U_I^T).
 
+    The objective is then a sum over groups of what Q leaves, each in the metric of its block of B_I. Q makes that small
+    too, over `candidates` grids. With none it rounds to nearest, as lalamo does. With no `outputs` this is LDLQ.
+    """
+
+    def quantize(groups: Array, within: Array) -> Rounded:
+        return round_groups_in_metric(groups, within, grid, candidates) if candidates else round_groups(groups, grid)
+
+    weights = weights[:, inputs.order]
     with jax.default_matmul_precision("highest"):
-        _, rounded = jax.lax.scan(
-            round_tile,
-            jnp.zeros((outputs + padding, inputs), weights.dtype),
-            (jnp.arange(tiles) * tile_rows, weights, from_below),
-            reverse=True,
-        )
-    return Rounded(*(array.reshape(-1, *array.shape[2:])[:outputs] for array in rounded))
+        if outputs is None:
+            rounded = _round_rows(weights, inputs, quantize)
+        else:
+            rounded = _round_tiles(weights[outputs.order], inputs, outputs.between, quantize)
+            rounded = jax.tree.map(lambda array: array[jnp.argsort(outputs.order)], rounded)
+    groups = jnp.argsort(inputs.order[:: grid.group_size])
+    codes = rounded.codes.reshape(weights.shape)[:, jnp.argsort(inputs.order)].reshape(rounded.codes.shape)
+    return Rounded(codes, rounded.scales[:, groups], rounded.zero_points[:, groups])
 
 
-def _sweep(
-    weights: Float[Array, "rows inputs"],
-    from_finished: Float[Array, "rows inputs"],
-    from_right: Float[Array, "groups group_size inputs"],
-    from_below: Float[Array, "rows rows"],
-    quantize: Callable[[Array], Rounded],
-) -> tuple[Float[Array, "rows inputs"], Rounded]:
-    """Rounds one tile along its anti-diagonals, whose groups are independent. Returns its A too."""
-    rows, inputs = weights.shape
-    groups = jnp.arange(len(from_right))
-    shape = (rows, *from_right.shape[:2])
-    weights, from_finished = weights.reshape(shape), from_finished.reshape(shape)
+type _Quantize = Callable[[Array, Array], Rounded]
+
+
+def _in_bands(array: Array, rows: int) -> Array:
+    """Padded with rows of zeros, which round exactly and feed nothing back."""
+    return jnp.pad(array, ((0, -len(array) % rows), (0, 0))).reshape(-1, rows, array.shape[1])
+
+
+def _stored(rounded: Rounded) -> Rounded:
+    return Rounded(rounded.codes.astype(jnp.uint8), rounded.scales, rounded.zero_points.astype(jnp.uint8))
+
+
+def _round_rows(weights: Array, inputs: Feedback, quantize: _Quantize) -> Rounded:
+    """Rows that do not depend on each other go together, a column of groups at a time."""
+    groups, group_size, _ = inputs.within.shape
+
+    def round_band(band: Array) -> Rounded:
+        def round_column(errors: Array, column: tuple[Array, Array, Array]) -> tuple[Array, Rounded]:
+            first, from_right, within = column
+            original = jax.lax.dynamic_slice_in_dim(band, first, group_size, axis=1)
+            rounded = quantize(original + errors @ from_right.T, within[None])
+            return jax.lax.dynamic_update_slice_in_dim(errors, original - rounded.values(), first, 1), _stored(rounded)
+
+        columns = jnp.arange(groups) * group_size, inputs.between.reshape(groups, group_size, -1), inputs.within
+        _, rounded = jax.lax.scan(round_column, jnp.zeros_like(band), columns, reverse=True)
+        return jax.tree.map(lambda array: array.swapaxes(0, 1), rounded)
+
+    bands = -(-len(weights) // _INDEPENDENT_ROWS)
+    rounded = jax.lax.map(round_band, _in_bands(weights, -(-len(weights) // bands)))
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[: len(weights)], rounded)
+
+
+def _round_tiles(weights: Array, inputs: Feedback, from_below: Array, quantize: _Quantize) -> Rounded:
+    """A tile depends only on those below it and to its right, so each anti-diagonal of tiles is rounded at once.
+
+    Keeping A as tiles are finished is what makes a weight cost O(m + n), and all of that is in two matrix products.
+    """
+    (outputs, width), (groups, group_size, _) = weights.shape, inputs.within.shape
+    across = max(count for count in range(1, max(1, _TILE_COLUMNS // group_size) + 1) if groups % count == 0)
+    rows = _TILE_ROWS * (2 if outputs >= 2 * width else 1)
+    columns, size = jnp.arange(groups // across), across * group_size
+    weights = _in_bands(weights, rows).reshape(-1, rows, len(columns), size)
+    bands = len(weights)
+    from_below = jnp.pad(from_below, (0, -outputs % rows)).reshape(bands, rows, -1)
+    from_right = inputs.between.reshape(len(columns), size, width)
+    own_right = from_right.reshape(len(columns), size, len(columns), size)[columns, :, columns]
+    own_below = from_below.reshape(bands, rows, bands, rows)[jnp.arange(bands), :, jnp.arange(bands)]
+    own_below = _skewed_feedback(own_below, across)
+    sweep = jax.vmap(partial(_sweep, quantize=quantize))
+    within = inputs.within.reshape(len(columns), across, group_size, group_size)
 
     def round_diagonal(state: tuple[Array, Array], diagonal: Array) -> tuple[tuple[Array, Array], Rounded]:
         errors, spread = state
-        row = jnp.clip(diagonal - groups, 0, rows - 1)
-        original = weights[row, groups]
-        sideways = jnp.einsum("gci,gi->gc", from_right, errors[row].reshape(-1, inputs))
-        upwards = jnp.einsum("gr,grc->gc", from_below[row], spread)
-        rounded = quantize(original + from_finished[row, groups] + sideways + upwards)
-        error = original - rounded.values()
-        # Near the corners the diagonal runs off the tile, and those groups are dropped.
-        row = jnp.where(row == diagonal - groups, row, rows)
-        errors = errors.at[row, groups].set(error, mode="drop")
-        return (errors, spread.at[groups, row].set(error + sideways, mode="drop")), rounded
+        band = jnp.clip(diagonal - columns, 0, bands - 1)
+        sideways = errors[band].reshape(-1, rows, width) @ from_right.mT
+        upwards = from_below[band] @ spread.reshape(len(columns), -1, size)
+        tiles = weights[band, :, columns], sideways, upwards
+        error, own_spread, rounded = sweep(tiles, own_right, own_below[band], within)
+        # Near the corners the diagonal runs off the matrix, and those tiles are dropped.
+        band = jnp.where(band == diagonal - columns, band, bands)
+        errors = errors.at[band, :, columns].set(error, mode="drop")
+        return (errors, spread.at[columns, band].set(own_spread, mode="drop")), rounded
 
-    zeros = jnp.zeros(shape, weights.dtype)
-    (_, spread), by_diagonal = jax.lax.scan(
-        round_diagonal, (zeros, zeros.swapaxes(0, 1)), jnp.arange(rows + len(groups) - 1), reverse=True
-    )
-    diagonal_of = jnp.arange(rows)[:, None] + groups
-    return spread.swapaxes(0, 1).reshape(rows, inputs), Rounded(*(array[diagonal_of, groups] for array in by_diagonal))
+    start = jnp.zeros_like(weights), jnp.zeros((len(columns), bands, rows, size), weights.dtype)
+    _, by_diagonal = jax.lax.scan(round_diagonal, start, jnp.arange(bands + len(columns) - 1), reverse=True)
+
+    def in_place(array: Array) -> Array:
+        tiles = array[jnp.arange(bands)[:, None] + columns, columns].swapaxes(1, 2)
+        return tiles.reshape(bands * rows, groups, *array.shape[4:])[:outputs]
+
+    return jax.tree.map(in_place, by_diagonal)
+
+
+# In a tile, step s rounds row s - g of group g. "Skewed" arrays are indexed by step, so that no step has to gather.
+
+
+def _skewed(array: Float[Array, "rows groups ..."]) -> Float[Array, "steps groups ..."]:
+    groups = array.shape[1]
+    padding = [(0, 0)] * (array.ndim - 2)
+    return jnp.stack([jnp.pad(array[:, g], [(g, groups - 1 - g), *padding]) for g in range(groups)], axis=1)
+
+
+def _unskewed(array: Float[Array, "steps groups ..."]) -> Float[Array, "rows groups ..."]:
+    steps, groups = array.shape[:2]
+    return jnp.stack([array[g : g + steps - groups + 1, g] for g in range(groups)], axis=1)
+
+
+def _skewed_feedback(blocks: Float[Array, "bands rows rows"], groups: int) -> Float[Array, "bands steps groups steps"]:
+    return jnp.stack([jnp.pad(blocks, [(0, 0)] + [(g, groups - 1 - g)] * 2) for g in range(groups)], axis=2)
+
+
+def _sweep(
+    tile: tuple[Float[Array, "rows columns"], ...],
+    from_right: Float[Array, "columns columns"],
+    from_below: Float[Array, "steps groups steps"],
+    within: Float[Array, "groups group_size group_size"],
+    quantize: _Quantize,
+) -> tuple[Array, Array, Rounded]:
+    """Rounds one tile along its own anti-diagonals, and returns its D, its A and its codes.
+
+    `tile` is its weights, and the feedback that they get from the tiles to the right and from those below.
+    """
+    weights = tile[0]
+    groups, group_size, _ = within.shape
+    to_left = from_right.T.reshape(groups, group_size, -1)
+    own = jnp.eye(groups, dtype=bool)[:, :, None]
+
+    def round_step(state: tuple[Array, Array], step: tuple[Array, ...]) -> tuple[tuple[Array, Array], tuple]:
+        # Each group holds the feedback gathered so far by the row that it has, and hands it to the group on its left.
+        (held, spread), (index, below, original, sideways, upwards) = state, step
+        sideways += jnp.where(own, held.reshape(groups, groups, group_size), 0).sum(1)
+        upwards += jnp.einsum("gs,gsc->gc", below, spread)
+        rounded = quantize(original + sideways + upwards, within)
+        error = original - rounded.values()
+        held = jnp.pad((held + jnp.einsum("gc,gcx->gx", error, to_left))[1:], ((0, 1), (0, 0)))
+        spread = jax.lax.dynamic_update_index_in_dim(spread, error + sideways, index, axis=1)
+        return (held, spread), (error, _stored(rounded))
+
+    steps = len(from_below)
+    start = jnp.zeros((groups, len(from_right)), weights.dtype), jnp.zeros((groups, steps, group_size), weights.dtype)
+    given = jnp.arange(steps), from_below, *(_skewed(array.reshape(-1, groups, group_size)) for array in tile)
+    (_, spread), (errors, rounded) = jax.lax.scan(round_step, start, given, reverse=True)
+    errors, spread = (_unskewed(array).reshape(weights.shape) for array in (errors, spread.swapaxes(0, 1)))
+    return errors, spread, jax.tree.map(_unskewed, rounded)

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 from lalamo.modules import Decoder
 
-from .forward import hidden_states, log_probabilities, map_chunks, pick, positions_like, predicting
+from .forward import Network, log_probabilities, map_chunks, pick, positions_like, predicting
+from .mesh import put_batch
+from .sequences import Sequences
 
 
 class Scores(NamedTuple):
@@ -17,8 +19,11 @@ class Scores(NamedTuple):
     agreement: Float[Array, "..."]
 
 
-# Apart from `score_step`, so that the one compiled forward pass serves both models.
-hidden_step = jax.jit(hidden_states)
+def compare(original: Network, candidate: Network, batch: Sequences, rows: int, width: int) -> Scores:
+    arrays = batch.tokens[:, :width], batch.lengths, batch.starts
+    tokens, *bounds = (put_batch(original.sharding, array, rows) for array in arrays)
+    hidden = (network.hidden_states(tokens) for network in (original, candidate))
+    return score_step(original.ends, candidate.ends, *hidden, tokens, *bounds)
 
 
 @jax.jit
@@ -33,7 +38,7 @@ def score_step(
 ) -> Scores:
     """Sums over the positions that predict a row's own text, and so not its prompt."""
 
-    def compare(original_hidden: Array, candidate_hidden: Array, following: Array) -> Scores:
+    def of_chunk(original_hidden: Array, candidate_hidden: Array, following: Array) -> Scores:
         expected, actual = log_probabilities(original, original_hidden), log_probabilities(candidate, candidate_hidden)
         return Scores(
             kl=(jnp.exp(expected) * (expected - actual)).sum(-1),
@@ -42,6 +47,6 @@ def score_step(
             agreement=(expected.argmax(-1) == actual.argmax(-1)).astype(jnp.float32),
         )
 
-    scores = map_chunks(compare, original_hidden, candidate_hidden, jnp.pad(tokens[:, 1:], ((0, 0), (0, 1))))
+    scores = map_chunks(of_chunk, original_hidden, candidate_hidden, jnp.pad(tokens[:, 1:], ((0, 0), (0, 1))))
     counted = predicting(tokens, lengths) & (positions_like(tokens) >= starts[:, None] - 1)
     return Scores(*(jnp.where(counted, values, 0).sum() for values in scores))

@@ -1,150 +1,170 @@
-"""YAQA's Sketch B of the Fisher matrix: H_I = mean G^T G and H_O = mean G G^T over sequences' weight gradients G."""
+"""The compiled steps that sketch each layer's Fisher matrix as H_O (x) H_I. docs/lanes.md has the formulas."""
 
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 from lalamo.modules import Decoder
-from lalamo.utils.sharding import LogicalAxis
-from lalamo.weight_matrix import FullPrecisionMatrix
 
-from .forward import hidden_states, log_probabilities, map_chunks, pick, positions_like, predicting
-from .model import LayerPath, linear_layers, with_layers
+from .forward import (
+    Block,
+    Carry,
+    Extra,
+    LayerPath,
+    head_gradient,
+    log_probabilities,
+    map_chunks,
+    positions_like,
+    predicting,
+)
+from .model import linear_layers
+from .symmetric import Panels, add_products, of_unit_norm, quadratic_form, zero_panels
+from .taps import Taps, tapped_backward
 
 
 class Factors(NamedTuple):
-    input: Float[Array | np.ndarray, "inputs inputs"]
-    output: Float[Array | np.ndarray, "outputs outputs"]
+    """As panels, triangles or whole matrices. No output factor stands for the identity."""
+
+    input: Any
+    output: Any = None
 
 
-class _Taps(NamedTuple):
-    inputs: Float[Array, "batch tokens inputs"]
-    output_gradients: Float[Array, "batch tokens outputs"]
+type Sums = dict[LayerPath, Factors]
 
 
-# lalamo applies a matrix to one vector, under a vmap over tokens and another over the batch. To see all the vectors,
-# each matrix carries unused arrays whose "gradient" is defined as the layer's inputs and output gradients. vmap would
-# sum that over the tokens, so `_gather` has a batching rule that stacks them instead.
+class Pass(Enum):
+    """What one reading of the data sums."""
+
+    # Sketch B: G^T G and G G^T, for each sequence's weight gradient G.
+    GRADIENTS = auto()
+    # LDLQ, and the start of Sketch A: x x^T.
+    INPUTS = auto()
+    # Sketch A's power iteration: each token's outer product on one side, weighted by the other side's factor.
+    WEIGHTED_OUTPUTS = auto()
+    WEIGHTED_INPUTS = auto()
 
 
-@jax.custom_batching.custom_vmap
-def _gather(vectors: Array, like: Array) -> Array:
-    return vectors.astype(like.dtype) if vectors.ndim == like.ndim else jnp.full_like(like, jnp.nan)
+def probe(log_probs: Float[Array, " vocabulary"], key: Array, labels: str) -> Float[Array, " vocabulary"]:
+    """Weights r for which the gradient of r . log p has the Fisher matrix as its second moment.
+
+    A label drawn from p does that. So do the square roots of p under random signs, with less noise: they feel every
+    token at every position, where a label rarely falls on an unlikely one.
+    """
+    (size,) = log_probs.shape
+    if labels == "sampled":
+        return jax.nn.one_hot(jax.random.categorical(key, log_probs), size)
+    bits = jax.random.bits(key, (-(-size // 32), 1), jnp.uint32) >> jnp.arange(32, dtype=jnp.uint32) & 1
+    return jnp.exp(log_probs / 2) * jnp.where(bits.reshape(-1)[:size], 1, -1)
 
 
-@_gather.def_vmap
-def _gather_batched(axis_size: int, batched: list[bool], vectors: Array, like: Array) -> tuple[Array, bool]:
-    return _gather(vectors, like), False
+def probe_keys(samples: Int[Array, "batch tokens"], positions: Int[Array, "batch tokens"], seed: Any) -> Array:
+    """A key depends on its sample and position, and not on the batch or shard."""
+
+    def key(sample: Array, position: Array) -> Array:
+        return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), sample), position)
+
+    return jax.vmap(jax.vmap(key))(samples, positions)
 
 
-@jax.custom_vjp
-def _tap(taps: _Taps, inputs: Array, outputs: Array) -> Array:
-    return outputs
+@partial(jax.jit, static_argnames="labels")
+def fisher_step(
+    ends: Decoder, carry: Carry, lengths: Int[Array, " batch"], samples: Int[Array, " batch"], seed: Any, *, labels: str
+) -> Carry:
+    """The gradient at the head. The loss is a sum, because a mean would weight a sequence by the size of its batch."""
 
+    def gradient(hidden: Array, samples: Array, positions: Array, counted: Array) -> Array:
+        log_probs, pull_back = jax.vjp(partial(log_probabilities, ends), hidden)
+        weights = jax.vmap(jax.vmap(partial(probe, labels=labels)))(log_probs, probe_keys(samples, positions, seed))
+        return jnp.where(counted[..., None], pull_back(weights)[0], 0)
 
-def _tap_backward(saved: tuple[_Taps, Array], gradients: Array) -> tuple[_Taps, None, Array]:
-    taps, inputs = saved
-    return _Taps(_gather(inputs, taps.inputs), _gather(gradients, taps.output_gradients)), None, gradients
-
-
-_tap.defvjp(lambda taps, inputs, outputs: (outputs, (taps, inputs)), _tap_backward)
-
-
-class _TappedMatrix(FullPrecisionMatrix):
-    taps: _Taps = eqx.field(kw_only=True)
-
-    def dot(self, vector: Array, **options: Any) -> Array:
-        return _tap(self.taps, vector, super().dot(vector, **options))
-
-
-def sample_labels(
-    log_probs: Float[Array, "batch tokens vocabulary"],
-    samples: Int[Array, "batch tokens"],
-    positions: Int[Array, "batch tokens"],
-    seed: Int[Array, ""],
-) -> Int[Array, "batch tokens"]:
-    """Draws from the model's own softmax. A label depends on its sample and position, not on the batch or shard."""
-
-    def draw(row: Array, sample: Array, position: Array) -> Array:
-        return jax.random.categorical(
-            jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), sample), position), row
-        )
-
-    return jax.vmap(jax.vmap(draw))(jax.lax.stop_gradient(log_probs), samples, positions)
-
-
-def fisher_loss(
-    decoder: Decoder,
-    tokens: Int[Array, "batch tokens"],
-    lengths: Int[Array, " batch"],
-    samples: Int[Array, " batch"],
-    seed: Int[Array, ""],
-) -> Float[Array, ""]:
-    """Summed, because a mean would weight a sequence by the size of its batch."""
-
-    def cross_entropy(hidden: Array, samples: Array, positions: Array) -> Array:
-        log_probs = log_probabilities(decoder, hidden)
-        return -pick(log_probs, sample_labels(log_probs, samples, positions, seed)[..., None])[..., 0]
-
-    losses = map_chunks(
-        cross_entropy, hidden_states(decoder, tokens), jnp.zeros_like(tokens) + samples[:, None], positions_like(tokens)
-    )
-    return jnp.where(predicting(tokens, lengths), losses, 0).sum()
+    positions = positions_like(carry.hidden)
+    rows = jnp.zeros_like(positions) + samples[:, None]
+    return head_gradient(carry, map_chunks(gradient, carry.hidden, rows, positions, predicting(positions, lengths)))
 
 
 # Without its argument the result would be on no mesh, and the step would compile twice.
-@partial(jax.jit, keep_unused=True)
-def empty_sums(decoder: Decoder) -> dict[LayerPath, Factors]:
-    def zeros(size: int) -> Array:
-        return jnp.zeros((size, size), jnp.float32, out_sharding=_factor_sharding(decoder))
+@partial(jax.jit, static_argnames="widest_output", keep_unused=True)
+def empty_sums(block: Block, *, widest_output: float) -> Sums:
+    def factors(matrix: Any) -> Factors:
+        *experts, outputs, inputs = matrix.shape
+        zeros = partial(zero_panels, tuple(experts), sharding=matrix.sharding_config)
+        return Factors(zeros(inputs), zeros(outputs) if outputs <= widest_output else None)
 
-    return {path: Factors(*map(zeros, reversed(matrix.shape))) for path, matrix in linear_layers(decoder).items()}
+    return {path: factors(matrix) for path, matrix in linear_layers(block.module).items()}
+
+
+@partial(jax.jit, keep_unused=True)
+def empty_head_sums(ends: Decoder) -> Panels:
+    return zero_panels((), ends.embedding.model_dim, ends.sharding_config)
 
 
 @partial(jax.jit, donate_argnames="sums")
+def head_sketch_step(sums: Panels, hidden: Array, lengths: Int[Array, " batch"]) -> Panels:
+    return _add_inputs(sums, hidden, lengths)
+
+
+def _sums_inputs(factors: Factors, kind: Pass) -> bool:
+    return kind == Pass.WEIGHTED_INPUTS or factors.output is None
+
+
+@partial(jax.jit, static_argnames="kind", donate_argnames="sums")
+def begin_iteration(sums: Sums, *, kind: Pass) -> Sums:
+    """Empties the side that a pass of Sketch A sums, and scales the other."""
+
+    def begin(factors: Factors) -> Factors:
+        empty = jax.tree.map(jnp.zeros_like, factors)
+        if _sums_inputs(factors, kind):
+            return Factors(empty.input, factors.output and of_unit_norm(factors.output))
+        return Factors(of_unit_norm(factors.input), empty.output)
+
+    return {path: begin(factors) for path, factors in sums.items()}
+
+
+@partial(jax.jit, static_argnames="kind", donate_argnames="sums")
 def sketch_step(
-    decoder: Decoder,
-    sums: dict[LayerPath, Factors],
-    tokens: Int[Array, "batch tokens"],
-    lengths: Int[Array, " batch"],
-    samples: Int[Array, " batch"],
-    seed: Int[Array, ""],
-) -> dict[LayerPath, Factors]:
-    """Adds one batch to the sums of G^T G and G G^T."""
-    layers: dict[LayerPath, Any] = linear_layers(decoder)
-    tap_sharding = decoder.sharding_config.resolve_sharding((LogicalAxis.BATCH, None, None))
+    block: Block, carry: Carry, extra: Extra, gradient: Carry | None, sums: Sums, lengths: Array, *, kind: Pass
+) -> tuple[Carry | None, Sums]:
+    """Adds a batch to one block's sums, and passes the gradient on. Pass.INPUTS needs none."""
+    earlier, taps = tapped_backward(block, carry, extra, gradient)
 
-    def zeros(size: int) -> Array:
-        return jnp.zeros((*tokens.shape, size), decoder.embedding.embedding_matrix.dtype, out_sharding=tap_sharding)
+    def add(factors: Factors, taps: Taps) -> Factors:
+        if kind == Pass.INPUTS:
+            return factors._replace(input=_add_inputs(factors.input, taps.inputs, lengths))
+        if kind == Pass.GRADIENTS:
+            return _add_gradients(factors, taps)
+        if _sums_inputs(factors, kind):
+            return factors._replace(input=_add_weighted(factors.input, *taps, factors.output))
+        return factors._replace(output=_add_weighted(factors.output, *reversed(taps), factors.input))
 
-    def loss(taps: dict[LayerPath, _Taps]) -> Array:
-        tapped = {path: _TappedMatrix(**vars(matrix), taps=taps[path]) for path, matrix in layers.items()}
-        return fisher_loss(with_layers(decoder, tapped), tokens, lengths, samples, seed)
-
-    taps = jax.grad(loss)({path: _Taps(*map(zeros, reversed(matrix.shape))) for path, matrix in layers.items()})
-    sharding = _factor_sharding(decoder)
-    return {path: Factors(*map(jnp.add, sums[path], _outer_products(taps[path], sharding))) for path in layers}
+    return gradient and earlier, {path: add(factors, taps[path]) for path, factors in sums.items()}
 
 
-def _factor_sharding(decoder: Decoder) -> jax.NamedSharding:
-    return decoder.sharding_config.resolve_sharding((None, None))
+def _add_inputs(sums: Panels, inputs: Array, lengths: Array) -> Panels:
+    counted = jnp.arange(inputs.shape[-2]) < lengths[:, None] - 1
+    return add_products(sums, jnp.where(counted[..., None], inputs, 0), inputs)
 
 
-def _outer_products(taps: _Taps, sharding: jax.NamedSharding) -> Factors:
-    inputs, gradients = (array.astype(jnp.float32) for array in taps)
-    (_, tokens, n), m = inputs.shape, gradients.shape[-1]
+def _add_weighted(sums: Panels, vectors: Array, others: Array, metric: Panels | None) -> Panels:
+    weights = jnp.square(others.astype(jnp.float32)).sum(-1) if metric is None else quadratic_form(metric, others)
+    return add_products(sums, (vectors * weights[..., None]).astype(vectors.dtype), vectors)
 
-    def summed(left: Array, right: Array) -> Array:
-        return jnp.einsum("bti,btj->ij", left, right, out_sharding=sharding)
 
+def _add_gradients(sums: Factors, taps: Taps) -> Factors:
+    inputs, gradients = taps
+    (tokens, n), m = inputs.shape[-2:], gradients.shape[-1]
     # With G = g^T x, G^T G = x^T (g g^T) x, which is cheaper than forming G unless the sequence is long.
-    if tokens * (2 * tokens * (m + n) + m * m + n * n) < m * n * (tokens + m + n):
+    by_gram = tokens * (tokens * (m + n) + n * n / 2)
+    by_gradient = m * n * (tokens + n / 2)
+    if sums.output is not None:
+        by_gram += tokens * (tokens * (m + n) + m * m / 2)
+        by_gradient += m * n * m / 2
+    if by_gram < by_gradient:
         return Factors(
-            summed(inputs, gradients @ gradients.mT @ inputs), summed(gradients, inputs @ inputs.mT @ gradients)
+            add_products(sums.input, inputs, gradients @ gradients.mT @ inputs),
+            sums.output and add_products(sums.output, gradients, inputs @ inputs.mT @ gradients),
         )
-    weight_gradients = gradients.mT @ inputs
-    return Factors(summed(weight_gradients, weight_gradients), summed(weight_gradients.mT, weight_gradients.mT))
+    each = gradients.mT @ inputs
+    return Factors(add_products(sums.input, each, each), sums.output and add_products(sums.output, each.mT, each.mT))

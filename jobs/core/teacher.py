@@ -1,17 +1,18 @@
 """What the teacher says: its answers to prompts, and its top-k distribution at every position."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 from lalamo.modules import Decoder, DecoderForwardPassConfig, ForwardPassMode
-from lalamo.modules.token_mixer import State
+from lalamo.modules.transformer_layer import TransformerLayer
 
-from .forward import activation_dtype, hidden_states, keychain, log_probabilities, map_chunks
+from .forward import Block, Extra, Network, activation_dtype, embed_step, log_probabilities, map_chunks
 from .mesh import batch_rows, put_batch, to_host
 from .sequences import Sequences
 
@@ -36,38 +37,43 @@ def _top(log_probs: Float[Array, "batch tokens vocabulary"], top_k: int) -> Targ
 
 
 @partial(jax.jit, static_argnames="top_k")
-def target_step(decoder: Decoder, tokens: Int[Array, "batch tokens"], *, top_k: int) -> Targets:
-    return map_chunks(lambda hidden: _top(log_probabilities(decoder, hidden), top_k), hidden_states(decoder, tokens))
+def target_step(ends: Decoder, hidden: Float[Array, "batch tokens channels"], *, top_k: int) -> Targets:
+    return map_chunks(lambda hidden: _top(log_probabilities(ends, hidden), top_k), hidden)
 
 
 @partial(jax.jit, static_argnames=("rows", "capacity"), keep_unused=True)
-def empty_cache(decoder: Decoder, *, rows: int, capacity: int) -> State:
-    return decoder.init_static_state(rows, capacity, activation_dtype())
+def empty_cache(block: Block, *, rows: int, capacity: int) -> Any:
+    if not isinstance(block.module, TransformerLayer) or block.shares_from is not None:
+        return None
+    return block.module.init_static_state(rows, capacity, activation_dtype())
 
 
-@partial(jax.jit, static_argnames="top_k", donate_argnames="cache")
+@partial(jax.jit, donate_argnames="cache")
 def decode_step(
-    decoder: Decoder, cache: State, tokens: Int[Array, "batch 1"], positions: Int[Array, "batch 1"], *, top_k: int
-) -> tuple[State | None, Targets]:
-    result = decoder(
-        tokens,
-        positions,
-        state=cache,
-        return_updated_state=True,
-        forward_pass_config=DecoderForwardPassConfig.for_inference(ForwardPassMode.SINGLE_TOKEN),
-        keychain=keychain(decoder),
-    )
-    return result.updated_state, _top(jax.nn.log_softmax(result.logits.astype(jnp.float32)), top_k)
+    block: Block, hidden: Array, positions: Int[Array, "batch 1"], extra: Extra, cache: Any, borrowed: Any
+) -> tuple[Array, Any]:
+    config = DecoderForwardPassConfig.for_inference(ForwardPassMode.SINGLE_TOKEN).transformer_forward_pass_config
+    hidden, updated = block.apply(hidden, positions, extra, borrowed if cache is None else cache, config)
+    return hidden, None if cache is None else updated
 
 
-def score(decoder: Decoder, batch: Sequences, batch_size: int, top_k: int) -> Targets:
-    sharding = decoder.sharding_config
-    targets = target_step(decoder, put_batch(sharding, batch.tokens, batch_rows(sharding, batch_size)), top_k=top_k)
+def _decode(network: Network, caches: list[Any], tokens: Int[Array, "batch 1"], positions: Array) -> Array:
+    """Updates `caches`."""
+    (hidden, _), extras = embed_step(network.ends, tokens)
+    for index, (block, extra) in enumerate(zip(network.blocks, extras, strict=True)):
+        borrowed = None if block.shares_from is None else caches[block.shares_from]
+        hidden, caches[index] = decode_step(block, hidden, positions, extra, caches[index], borrowed)
+    return hidden
+
+
+def score(network: Network, batch: Sequences, batch_size: int, top_k: int) -> Targets:
+    tokens = put_batch(network.sharding, batch.tokens, batch_rows(network.sharding, batch_size))
+    targets = target_step(network.ends, network.hidden_states(tokens), top_k=top_k)
     return Targets(*(to_host(array)[: len(batch)] for array in targets))
 
 
 def roll_out(
-    decoder: Decoder,
+    network: Network,
     batch: Sequences,
     samples: range,
     batch_size: int,
@@ -80,23 +86,18 @@ def roll_out(
     All rows step through the positions together, each taking its given token while it has one. So one compiled step
     serves prompts of any length. A row's random numbers depend on its sample number, and not on the batch or shard.
     """
-    sharding = decoder.sharding_config
+    sharding = network.sharding
     rows = batch_rows(sharding, batch_size)
     tokens, lengths, writing = batch.tokens.copy(), batch.lengths.copy(), batch.unanswered
     generators = [np.random.default_rng([sampling.seed, sample]) for sample in samples]
-    cache = empty_cache(decoder, rows=rows, capacity=tokens.shape[1])
+    caches = [empty_cache(block, rows=rows, capacity=tokens.shape[1]) for block in network.blocks]
     steps = []
     for position in range(tokens.shape[1] - 1):
         if not writing.any() and position >= lengths.max() - 1:
             break
         column = tokens[:, position : position + 1]
-        cache, step = decode_step(
-            decoder,
-            cache,
-            put_batch(sharding, column, rows),
-            put_batch(sharding, np.full_like(column, position), rows),
-            top_k=sampling.top_k,
-        )
+        given = (put_batch(sharding, array, rows) for array in (column, np.full_like(column, position)))
+        step = target_step(network.ends, _decode(network, caches, *given), top_k=sampling.top_k)
         step = Targets(*(to_host(array)[: len(batch)] for array in step))
         steps.append(step)
         for row in np.flatnonzero(writing & (lengths == position + 1)):
@@ -110,4 +111,4 @@ def roll_out(
     def join(columns: tuple[np.ndarray, ...]) -> np.ndarray:
         return np.concatenate([*columns, *[np.zeros_like(columns[0])] * (tokens.shape[1] - len(columns))], axis=1)
 
-    return Sequences(tokens, lengths, batch.starts), Targets(*map(join, zip(*steps, strict=True)))
+    return replace(batch, tokens=tokens, lengths=lengths), Targets(*map(join, zip(*steps, strict=True)))

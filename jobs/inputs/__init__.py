@@ -2,3 +2,5 @@
 
 # What every lane needs installed, and whose versions can change its numbers.
 PACKAGES = ("lalamo", "jax", "tokenizers", "safetensors")
+
+SKETCH_FOLDER = "sketch"

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,18 @@ def read_config(folder: Path, key: str | None = None) -> dict[str, Any]:
 
 def is_lalamo_folder(folder: Path) -> bool:
     return "token_codec_config" in read_config(folder)
+
+
+def original_config(source: Any, origin: Callable[[Path], Any]) -> dict[str, Any]:
+    """The config.json of a model, or of the one that earlier steps make it from. Empty if there is no telling yet."""
+    while isinstance(source, Path) and not source.exists():
+        source = getattr(origin(source), "model", None)
+    if isinstance(source, str) and (match := _HUB_ID.fullmatch(source)):
+        import huggingface_hub as hub
+
+        found = hub.try_to_load_from_cache(match["repo"], "config.json", revision=match["revision"])
+        source = Path(found).parent if isinstance(found, str) else None
+    return read_config(model_folder(source)) if isinstance(source, Path) else {}
 
 
 def pin_model(source: ModelSource, key: str) -> ModelSource:

@@ -1,22 +1,26 @@
-"""Reading data files: plain text, or JSON Lines of texts, prompts and chats."""
+"""Reading one data file: plain text, or JSON Lines or Parquet of texts, prompts and chats."""
 
 import codecs
+import gzip
 import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
-from typing import TextIO
+from itertools import count
+from pathlib import Path, PurePath
+from typing import Any, TextIO
 
 from launcher.lane import LaneError
 
-type DataSource = Path | str
+KINDS = {
+    **dict.fromkeys((".txt", ".text", ".raw", ".md"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "lines"),
+    ".parquet": "parquet",
+}
 
-DATA_HELP = "a text file, a JSON Lines file, a `qad.dataset` output, `builtin:prompts` or `builtin:heldout`"
-DATASET_RECORD = "dataset.json"
-
-_BUILTIN = {f"builtin:{name}": Path(__file__).with_name(f"{name}.jsonl") for name in ("prompts", "heldout")}
+_PIECE_CHARACTERS = 2**16
+_PARQUET_ROWS = 4096
 _ROLES = ("system", "user", "assistant")
 _RECORD_FORMS = '{"text": ...}, {"prompt": ...} or {"messages": [{"role": ..., "content": ...}]}'
 
@@ -38,66 +42,73 @@ class Chat:
 type Record = str | Chat
 
 
-def is_json_lines(path: Path) -> bool:
-    return path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+def is_compressed(path: PurePath) -> bool:
+    return path.suffix.lower() == ".gz"
 
 
-def data_path(source: DataSource, key: str | None = None) -> Path:
-    if isinstance(source, Path):
-        return source
-    if source not in _BUILTIN:
-        raise LaneError(f"there is no file {source!r} in {Path.cwd()}. Give {DATA_HELP.replace('`', '')}.", key=key)
-    return _BUILTIN[source]
+def kind_of(path: PurePath, otherwise: str | None = "text") -> str | None:
+    return KINDS.get((path.with_suffix("") if is_compressed(path) else path).suffix.lower(), otherwise)
 
 
-def check_data(source: DataSource, key: str, samples: int) -> Path:
-    """Finds the file, and reads as much of it as the lane can need to find out whether it is usable."""
-    path = data_path(source, key)
-    try:
-        if path.is_dir() and not (path / DATASET_RECORD).is_file():
-            raise LaneError(f"{path} is a folder, but not the output of qad.dataset. Name a file in it.")
-        if path.is_file():
-            found = list(islice(read_records(path), samples)) if is_json_lines(path) else read_text(path, 2**20).strip()
-            if not found:
-                raise LaneError(f"{path} is empty. Give a file with some text in it.")
-    except LaneError as error:
-        raise LaneError(str(error), key=key) from None
-    return path
-
-
-def read_text(path: Path, characters: int) -> str:
+def read_text(path: Path, characters: int = _PIECE_CHARACTERS) -> Iterator[str]:
+    """The file in pieces."""
     with _open_text(path) as file:
-        text = file.read(characters)
-    if "\0" in text:
-        raise LaneError(f"{path} is not text. Give a UTF-8 text or JSON Lines file.")
-    return text
+        while piece := file.read(characters):
+            if "\0" in piece:
+                raise LaneError(f"{path} is not text. Give a UTF-8 text, JSON Lines or Parquet file.")
+            yield piece
 
 
-def read_records(path: Path) -> Iterator[Record]:
+def read_records(path: Path, column: str | None = None) -> Iterator[Record]:
+    for place, record in _table_rows(path) if kind_of(path) == "parquet" else _lines(path):
+        if column is not None:
+            if not isinstance(record, dict) or column not in record:
+                raise LaneError(f"{place} has no {column!r}. Correct `column`.")
+            record = {"messages" if isinstance(record[column], list) else "text": record[column]}
+        yield _parse_record(record, place)
+
+
+def _lines(path: Path) -> Iterator[tuple[str, Any]]:
     with _open_text(path) as file:
         for number, line in enumerate(file, start=1):
-            if line.strip():
-                yield _parse_record(line, f"{path}, line {number}")
+            place = f"{path}, line {number}"
+            try:
+                if line.strip():
+                    yield place, json.loads(line)
+            except json.JSONDecodeError as error:
+                raise LaneError(f"{place} is not JSON ({error}). Each line must be {_RECORD_FORMS}.") from None
+
+
+def _table_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    import polars
+
+    for first in count(0, _PARQUET_ROWS):
+        try:
+            rows = polars.scan_parquet(path, glob=False).slice(first, _PARQUET_ROWS).collect().to_dicts()
+        except (polars.exceptions.PolarsError, OSError) as error:
+            raise LaneError(f"{path} is not a whole Parquet file ({error}). Write or download it again.") from None
+        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, start=first + 1))
+        if len(rows) < _PARQUET_ROWS:
+            return
 
 
 @contextmanager
 def _open_text(path: Path) -> Iterator[TextIO]:
+    opened: Any = gzip.open if is_compressed(path) else open
     try:
-        with path.open("rb") as raw:
+        with opened(path, "rb") as raw:
             is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig") as file:
+        with opened(path, "rt", encoding="utf-16" if is_utf16 else "utf-8-sig") as file:
             yield file
     except UnicodeError:
         raise LaneError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise LaneError(f"{path} is not a whole gzip file ({error}). Write or download it again.") from None
     except OSError as error:
         raise LaneError(f"cannot read {path}: {error.strerror}.") from None
 
 
-def _parse_record(line: str, place: str) -> Record:
-    try:
-        record = json.loads(line)
-    except ValueError as error:
-        raise LaneError(f"{place} is not JSON ({error}). Each line must be {_RECORD_FORMS}.") from None
+def _parse_record(record: Any, place: str) -> Record:
     match record:
         case {"messages": [_, *_] as messages}:
             *before, last = (_parse_turn(message, place) for message in messages)
@@ -112,6 +123,13 @@ def _parse_record(line: str, place: str) -> Record:
             return Chat((Turn("user", prompt),), answer)
         case {"prompt": str(prompt)}:
             return Chat((Turn("user", prompt),), None)
+        case {"text": None}:
+            return ""
+        case dict():
+            raise LaneError(
+                f"{place} must be {_RECORD_FORMS}. It has {', '.join(record) or 'no keys'}. "
+                "To read another key, write the data as [{source: FILE, column: KEY}]."
+            )
     raise LaneError(f"{place} must be {_RECORD_FORMS}.")
 
 

@@ -52,6 +52,7 @@ def run_lane(call: LaneCall) -> int:
         shard=call.shard,
         node=call.node,
         parallel=call.parallel,
+        attention=call.attention,
         attempt=call.attempt,
         progress=_ProgressFile(Path(call.progress_file)),
         warn=warn,

@@ -19,6 +19,7 @@ class LaneCall:
     progress_file: str
     attempt: int
     parallel: str
+    attention: str
     shard: Shard
     node: Shard
     # The shards' outputs, if the call is to merge them.

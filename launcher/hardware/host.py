@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import zlib
 from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -13,6 +15,13 @@ def cpu_count() -> int:
         case [quota, period] if quota.isdigit():
             return min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def cpu_kind() -> str:
+    """Equal on machines that can run each other's compiled code."""
+    with Path("/proc/cpuinfo").open() as file:
+        features = next((line for line in file if line.startswith(("flags", "Features"))), "")
+    return f"{platform.machine()}-{zlib.crc32(features.encode()):08x}"
 
 
 def memory_mib() -> int:

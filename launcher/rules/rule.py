@@ -11,6 +11,7 @@ from .xla_flags import Flags
 
 ACTIVATION_DTYPE = "lalamo.activation_dtype"
 ATTENTION = "lalamo.attention"
+LANE_ATTENTION = "lanes.attention"
 MESH = "jax.mesh"
 ALLOCATOR = "triton.allocator"
 AMPERE = (8, 0)

@@ -14,7 +14,7 @@ from ..typed import structure, unstructure
 from .document import MOST_TASKS, Document
 from .rule_choices import Rewrites
 from .schema import Options, Parallel, Task, map_text
-from .steps import OPTION_KEYS, Flags, Step, check_keys, parse_options, parse_step
+from .steps import OPTION_KEYS, Flags, Step, check_against_earlier, check_keys, parse_options, parse_step
 
 _TOP_KEYS = ("name", "extends", "vars", "steps", "sweep", *OPTION_KEYS)
 
@@ -79,6 +79,7 @@ class _Builder:
             self._rank.setdefault(name, len(self._rank))
             key = (identity, *before.values())
             if key not in self._nodes:
+                check_against_earlier(step, lambda other: here[other].step)
                 self._nodes[key] = _Node(step, before, point)
                 self._task_count += step.shards + (step.shards > 1)
             node = here[name] = self._nodes[key]
@@ -103,7 +104,7 @@ class _Builder:
             text = repr((name, written, shared_text, list(given)))
             if text not in self._parsed:
                 step = parse_step(name, written, shared, self._flags, given)
-                self._parsed[text] = step, json.dumps(unstructure(step), sort_keys=True)
+                self._parsed[text] = step, json.dumps(unstructure(replace(step, settings=None)), sort_keys=True)
             steps[name] = self._parsed[text]
         return steps
 

@@ -18,6 +18,11 @@ class LalamoRewrites:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LaneRewrites:
+    attention: Literal["xla", "cudnn"] | None = setting("the lanes' kernel for whole sequences", None)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TorchRewrites:
     matmul_tf32: bool | None = setting("TF32 in matmuls", None)
     cudnn_tf32: bool | None = setting("TF32 in cuDNN", None)
@@ -43,6 +48,7 @@ class Rewrites:
     takes_dotted_keys = True
 
     lalamo: LalamoRewrites = field(default_factory=LalamoRewrites)
+    lanes: LaneRewrites = field(default_factory=LaneRewrites)
     torch: TorchRewrites = field(default_factory=TorchRewrites)
     triton: TritonRewrites = field(default_factory=TritonRewrites)
 

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ class Step:
     shards: int
     reads: tuple[str, ...]
     follows: tuple[str, ...]
+    # A lane's prepared settings.
+    settings: Any = None
 
 
 def check_keys(given: Collection[str], known: Collection[str], key: Key) -> None:
@@ -90,7 +93,10 @@ def parse_step(name: str, given: Any, shared: Mapping[str, Any], flags: Flags, s
         raise BadValue(key, "a step has either a `lane` or a `command`. Give exactly one.")
 
     task = Task(id=name, step=name, options=_step_options(given, shared, flags, key))
-    task = _lane_task(task, keys, given.get("with"), key) if keys.lane else _command_task(task, keys, given, key)
+    if keys.lane:
+        task, settings = _lane_task(task, keys, given.get("with"), key)
+    else:
+        task, settings = _command_task(task, keys, given, key), None
     written = {
         "with": given.get("with"),
         "command": task.command,
@@ -104,7 +110,25 @@ def parse_step(name: str, given: Any, shared: Mapping[str, Any], flags: Flags, s
                 raise BadValue((*key, part), f"there is no step {other!r}. {suggest(other, step_names)}")
     # Taken from the prepared settings, since a lane may have dropped an input that it will not use.
     reads = referenced_steps([task.settings, task.command, task.options.env, edges["inputs"] and given["inputs"]])
-    return Step(task, keys.shards, tuple(dict.fromkeys(reads)), keys.needs)
+    return Step(task, keys.shards, tuple(dict.fromkeys(reads)), keys.needs, settings)
+
+
+def check_against_earlier(step: Step, earlier: Callable[[str], Step]) -> None:
+    def origin(path: Path) -> Any:
+        names = referenced_steps(str(path))
+        return earlier(names[0]).settings if names else None
+
+    if step.task.lane and (check := load_lane(step.task.lane).check):
+        with _blaming(("steps", step.task.step)):
+            check(step.settings, origin)
+
+
+@contextmanager
+def _blaming(key: Key) -> Iterator[None]:
+    try:
+        yield
+    except LaneError as error:
+        raise BadValue((*key, "with", *filter(None, [error.key])), str(error)) from None
 
 
 def _step_options(given: Mapping[str, Any], shared: Mapping[str, Any], flags: Flags, key: Key) -> Options:
@@ -129,7 +153,7 @@ def _merged(shared: Any, own: Any) -> Any:
     }
 
 
-def _lane_task(task: Task, keys: _StepKeys, given: Any, key: Key) -> Task:
+def _lane_task(task: Task, keys: _StepKeys, given: Any, key: Key) -> tuple[Task, Any]:
     name = str(keys.lane)
     try:
         lane = load_lane(name)
@@ -144,12 +168,11 @@ def _lane_task(task: Task, keys: _StepKeys, given: Any, key: Key) -> Task:
         raise BadValue((*key, "resources", "parallel"), "over several nodes a lane is data-parallel. Set this to data.")
     settings = structure(lane.settings, given, (*key, "with"))
     lane_versions(name)
-    try:
+    with _blaming(key):
         settings = lane.prepare(settings) if lane.prepare else settings
-    except LaneError as error:
-        raise BadValue((*key, "with", *filter(None, [error.key])), str(error)) from None
     files = _files([*_paths(settings), *keys.inputs])
-    return replace(task, lane=name, settings=unstructure(settings), files=files, cache=keys.cache is not False)
+    task = replace(task, lane=name, settings=unstructure(settings), files=files, cache=keys.cache is not False)
+    return task, settings
 
 
 def _command_task(task: Task, keys: _StepKeys, given: Mapping[str, Any], key: Key) -> Task:

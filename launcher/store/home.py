@@ -29,6 +29,11 @@ class Home:
     def digests(self) -> Path:
         return self.path / "digests"
 
+    @property
+    def compiled(self) -> Path:
+        """JAX's compilation cache. It may be deleted at any time."""
+        return self.path / "compiled"
+
     def create(self) -> None:
         is_new = not self.path.exists()
         for folder in (self.runs, self.cache, self.digests):

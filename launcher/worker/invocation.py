@@ -8,9 +8,11 @@ from pathlib import Path
 
 from ..child.environment import planned_environment
 from ..child.protocol import LaneCall
+from ..hardware.host import cpu_kind
 from ..lane import Shard
 from ..rules.here import LANE_COMMAND
 from ..rules.plan import Plan
+from ..rules.rule import LANE_ATTENTION
 from ..spec.schema import Task, fill_outputs
 from ..store.files import write_json
 from ..store.runs import Run
@@ -50,6 +52,10 @@ def build_invocation(
     if task.lane is None:
         return Invocation(fill_outputs(task.command, by_step), env, run.directory)
 
+    # On several nodes a second start with the cache has been seen to hang.
+    if task.options.resources.nodes == 1:
+        env.setdefault("JAX_COMPILATION_CACHE_DIR", str(run.home.compiled / cpu_kind()))
+        env.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     call = LaneCall(
         step=task.step,
         lane=task.lane,
@@ -58,6 +64,7 @@ def build_invocation(
         progress_file=str(run.progress_file(task.id)),
         attempt=attempt,
         parallel=task.options.resources.parallel,
+        attention=plan.rewrites.get(LANE_ATTENTION, "xla"),
         shard=shard,
         node=node,
         merges=tuple(str(outputs[task_id]) for task_id in task.merges),

@@ -50,11 +50,10 @@ def model(imported):
 
 
 @pytest.fixture(scope="session")
-def decoder(model):
-    from launcher_jobs.core.mesh import device_sharding
-    from launcher_jobs.core.model import place
+def network(model, tmp_path_factory):
+    from launcher_jobs.core.model import on_devices
 
-    return place(model.decoder, device_sharding("replicated"))
+    return on_devices(model, Context(output=tmp_path_factory.getbasetemp()))
 
 
 @pytest.fixture(scope="session")
@@ -73,11 +72,13 @@ def dataset(run_lane, imported, texts):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def inside_the_mesh():
+def inside_the_mesh(compilation_cache):
     """What the mesh rule does for a child with this process's two devices."""
     import jax
 
     from launcher_jobs.core.mesh import device_sharding
 
+    jax.config.update("jax_compilation_cache_dir", str(compilation_cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     with jax.set_mesh(device_sharding("replicated").mesh):
         yield

@@ -6,14 +6,11 @@ import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from lalamo import LanguageModel
 from lalamo.model_registry import ModelRegistry
-from lalamo.modules import Keychain
 from random_model import TEMPLATE, TINY, write_random_model
+from stock import stock_log_probs, weights
 
 from launcher.lane import LaneError
 from launcher_jobs.core import huggingface
@@ -25,10 +22,6 @@ def edited_copy(source, destination, name, change):
     shutil.copytree(source, destination)
     (destination / name).write_text(json.dumps(change(json.loads((source / name).read_text()))))
     return destination
-
-
-def weights(output):
-    return (output / "model/model.safetensors").read_bytes()
 
 
 def test_a_lalamo_folder_imports_unchanged_and_keeps_its_history(run_lane, quantized):
@@ -82,14 +75,6 @@ def test_a_config_that_lalamo_cannot_read(run_lane, tiny_folder, tmp_path, chang
             "model.import",
             model=edited_copy(tiny_folder, tmp_path / "odd", "config.json", lambda config: config | change),
         )
-
-
-def stock_log_probs(folder, tokens):
-    with on_host() as host:
-        decoder = LanguageModel.load(folder / "model", host).decoder
-        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-        logits = decoder(jnp.asarray(tokens), positions, keychain=Keychain.init(0, sharding_config=host)).logits
-        return np.asarray(jax.nn.log_softmax(logits))[:, :-1]
 
 
 @pytest.mark.parametrize("tied", [True, False])

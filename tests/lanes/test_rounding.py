@@ -9,13 +9,14 @@ from lalamo.compressed.utils.yaqa import yaqa_round_blockwise
 from lalamo.preconditioner import Preconditioner
 
 from launcher.lane import LaneError
-from launcher_jobs.core.grid import Grid, round_groups, round_to_nearest
-from launcher_jobs.core.mesh import on_host
-from launcher_jobs.core.model import dense_weights
-from launcher_jobs.core.packing import from_lalamo, to_lalamo
-from launcher_jobs.core.quantizer import check_shape, quantize_layer
-from launcher_jobs.core.rounding import feedback_matrix, round_with_feedback
+from launcher_jobs.core.grid import Grid, round_groups
+from launcher_jobs.core.mesh import on_device, on_host
+from launcher_jobs.core.model import stored_weights
+from launcher_jobs.core.packing import Quantized, from_lalamo, rotation_signs, to_lalamo
+from launcher_jobs.core.quantizer import Matrix, Method, quantize_batch
+from launcher_jobs.core.rounding import feedback_matrix
 from launcher_jobs.core.sketch import Factors
+from launcher_jobs.inputs.formats import Format, check_shape
 
 EXACT = Grid(scale_dtype="float32")
 
@@ -35,25 +36,25 @@ def objective(weights, rounded, factors):
     return np.sum(factors.output @ error @ factors.input * error)
 
 
-def feedback(factors):
-    return feedback_matrix(factors.input, 0.0, block_size=32)[0], feedback_matrix(factors.output, 0.0, block_size=1)[0]
+def triangles(factors):
+    return jax.tree.map(lambda side: side[np.tril_indices(len(side))], factors)
 
 
-def quantize(weights, factors=None, grid=EXACT, hadamard=False, damping=0.01, candidates=0):
-    return quantize_layer(
-        "the layer", weights, factors, grid, hadamard=hadamard, damping=damping, candidates=candidates
-    )
+def quantize(weights, factors=None, grid=EXACT, hadamard=False, damping=0.01, warn=pytest.fail, **extras):
+    signs, matrix = rotation_signs(*weights.shape, hadamard=hadamard), Matrix("the layer", weights, triangles(factors))
+    with on_device(jax.devices()[0]):
+        return Quantized(quantize_batch([matrix], 1, signs, grid, Method(damping, **extras), warn)[0], signs, grid)
 
 
 def decompressed(result):
-    return dense_weights(to_lalamo(result.quantized, is_sharded=True))
+    return stored_weights(to_lalamo(result, is_sharded=True))
 
 
 # One tile, several tiles with a ragged one, and more groups than rows.
-@pytest.mark.parametrize("shape", [(48, 96), (300, 64), (3, 160)])
+@pytest.mark.parametrize("shape", [(32, 96), (300, 448), (3, 160)])
 def test_the_sweep_matches_lalamos(shape):
     weights, factors = normal(*shape), Factors(factor(shape[1]), factor(shape[0]))
-    ours = np.asarray(round_with_feedback(weights, *feedback(factors), grid=EXACT).values()).reshape(shape)
+    ours = decompressed(quantize(weights, factors, damping=0.0))
     with on_host() as host:
         preconditioner = Preconditioner.init(*map(jnp.asarray, factors))
         theirs = np.asarray(
@@ -62,29 +63,47 @@ def test_the_sweep_matches_lalamos(shape):
     # One code that falls the other way by rounding error changes all that follow it, so compare those that go first.
     np.testing.assert_allclose(ours[-3:], theirs[-3:], atol=1e-4)
     assert objective(weights, ours, factors) == pytest.approx(objective(weights, theirs, factors), rel=0.02)
-    assert objective(weights, ours, factors) < objective(
-        weights, round_to_nearest(weights, grid=EXACT).values(), factors
-    )
+    assert objective(weights, ours, factors) < objective(weights, decompressed(quantize(weights)), factors)
 
 
-def test_the_result_is_yaqas_fixed_point():
-    weights, factors = normal(300, 96), Factors(factor(96), factor(300))
-    inputs, outputs = map(np.asarray, feedback(factors))
-    rounded = round_with_feedback(weights, inputs, outputs, grid=EXACT)
-    error = weights - np.asarray(rounded.values()).reshape(weights.shape)
-    again = round_groups(
-        jnp.reshape(weights + outputs.T @ error @ inputs + outputs.T @ error + error @ inputs, (300, 3, 32)), EXACT
+@pytest.mark.parametrize("two_sided", [True, False])
+@pytest.mark.parametrize("candidates", [0, 4])
+def test_the_result_is_yaqas_fixed_point(two_sided, candidates):
+    """Group by group with no candidates, and weight by weight with some, in the order of the factors' diagonals."""
+    weights, factors = normal(140, 448), Factors(factor(448), factor(140) if two_sided else None)
+    rounded = quantize(weights, factors, damping=0.0, candidates=candidates, reorder=True).rounded
+    diagonal = np.diag(factors.input).reshape(-1, 32)
+    columns = np.concatenate([32 * group + np.argsort(diagonal[group]) for group in np.argsort(diagonal.sum(1))])
+    rows, outputs = np.arange(140), np.zeros((140, 140))
+    inputs = np.asarray(
+        feedback_matrix(factors.input[np.ix_(columns, columns)], 0, block_size=1 if candidates else 32)[0]
     )
-    assert np.mean(np.asarray(again.codes) == np.asarray(rounded.codes)) > 0.9999
+    if two_sided:
+        rows = np.argsort(np.diag(factors.output))
+        outputs = np.asarray(feedback_matrix(factors.output[np.ix_(rows, rows)], 0, block_size=1).between)
+    target, error = weights.copy(), (weights - rounded.values().reshape(weights.shape))[np.ix_(rows, columns)]
+    target[np.ix_(rows, columns)] += outputs @ error @ inputs.T + outputs @ error + error @ inputs.T
+    target = target.reshape(rounded.codes.shape)
+    again = np.clip(np.round(target / rounded.scales[..., None] + rounded.zero_points[..., None]), 0, 15)
+    assert np.mean((again if candidates else round_groups(target, EXACT).codes) == rounded.codes) > 0.9995
+
+
+def test_a_batch_gives_each_matrix_its_own_result():
+    given = [(normal(64, 96, seed=seed), Factors(factor(96, seed), factor(64, seed))) for seed in (1, 2)]
+    matrices = [Matrix("a layer", weights, triangles(factors)) for weights, factors in given]
+    with on_device(jax.devices()[1]):
+        batch = quantize_batch(matrices, 3, rotation_signs(64, 96, hadamard=False), EXACT, Method(0.01), pytest.fail)
+    for (weights, factors), rounded in zip(given, batch, strict=True):
+        assert np.mean(rounded.codes == quantize(weights, factors).rounded.codes) > 0.99
 
 
 @pytest.mark.parametrize("block_size", [1, 32])
 def test_the_factorization_matches_lalamos(block_size):
     matrix = factor(96)
-    ours, _, succeeded = feedback_matrix(7 * matrix, 0.0, block_size=block_size)
-    assert succeeded
+    ours = feedback_matrix(7 * matrix, 0.0, block_size=block_size)
+    assert ours.exists
     np.testing.assert_allclose(
-        np.asarray(ours) + np.eye(96), block_ldl(jnp.asarray(matrix), block_size).tril, atol=2e-3
+        np.asarray(ours.between).T + np.eye(96), block_ldl(jnp.asarray(matrix), block_size).tril, atol=2e-3
     )
 
 
@@ -92,9 +111,7 @@ def test_the_factorization_matches_lalamos(block_size):
 def test_factors_that_say_nothing_give_round_to_nearest(make):
     weights = normal(64, 96)
     factors = Factors(make(96).astype(np.float32), make(64).astype(np.float32))
-    np.testing.assert_array_equal(
-        quantize(weights, factors).quantized.rounded.codes, quantize(weights).quantized.rounded.codes
-    )
+    np.testing.assert_array_equal(quantize(weights, factors).rounded.codes, quantize(weights).rounded.codes)
 
 
 def test_an_input_that_was_always_zero_keeps_its_weights():
@@ -106,8 +123,9 @@ def test_an_input_that_was_always_zero_keeps_its_weights():
 
 def test_a_failed_cholesky_is_damped_until_it_works():
     vector = normal(96, 1)
-    result = quantize(normal(64, 96), Factors(vector @ vector.T, factor(64)), damping=0.0)
-    assert result.damping > 0
+    warnings = []
+    result = quantize(normal(64, 96), Factors(vector @ vector.T, factor(64)), damping=0.0, warn=warnings.append)
+    assert warnings == ["the layer needed damping 0.001 for its Cholesky factor."]
     assert np.isfinite(decompressed(result)).all()
 
 
@@ -126,10 +144,10 @@ def test_zero_constant_and_one_signed_groups():
 @pytest.mark.parametrize("grid", [Grid(), Grid(symmetric=True), Grid(bits=8, symmetric=True), Grid(bits=8)])
 def test_lalamo_gets_the_codes_exactly(grid):
     result = quantize(normal(64, 96), Factors(factor(96), factor(64)), grid)
-    np.testing.assert_array_equal(decompressed(result), np.reshape(result.quantized.rounded.values(), (64, 96)))
-    back = from_lalamo(to_lalamo(result.quantized, is_sharded=True))
+    np.testing.assert_array_equal(decompressed(result), np.reshape(result.rounded.values(), (64, 96)))
+    back = from_lalamo(to_lalamo(result, is_sharded=True))
     assert back.grid == grid
-    jax.tree.map(np.testing.assert_array_equal, back.rounded, result.quantized.rounded)
+    jax.tree.map(np.testing.assert_array_equal, back.rounded, result.rounded)
 
 
 def test_round_to_nearest_with_the_rotation_is_lalamos():
@@ -138,7 +156,7 @@ def test_round_to_nearest_with_the_rotation_is_lalamos():
         theirs = HybridSpec(IntSpec(4, 32), None).compress(
             jnp.asarray(weights), key=jax.random.key(0), sharding_config=host
         )
-    np.testing.assert_allclose(decompressed(quantize(weights, hadamard=True)), dense_weights(theirs), atol=1e-5)
+    np.testing.assert_allclose(decompressed(quantize(weights, hadamard=True)), stored_weights(theirs), atol=1e-5)
 
 
 def test_the_factors_are_rotated_with_the_weights():
@@ -150,21 +168,20 @@ def test_the_factors_are_rotated_with_the_weights():
 @pytest.mark.parametrize(("shape", "key"), [((64, 576), "group_size"), ((48, 128), "hadamard")])
 def test_shapes_that_do_not_divide_are_refused(shape, key):
     with pytest.raises(LaneError) as caught:
-        check_shape("the layer", shape, Grid(group_size=128), hadamard=True)
+        check_shape("the layer", *shape, Format(4, 128, None, hadamard=True))
     assert caught.value.key == key
 
 
-def test_feedback_inside_groups_is_yaqas_fixed_point_weight_by_weight():
-    weights, factors = normal(140, 96), Factors(factor(96), factor(140))
-    rounded = quantize(weights, factors, damping=0.0, candidates=4).quantized.rounded
-    inputs, outputs = (np.asarray(feedback_matrix(side, 0.0, block_size=1).between) for side in factors)
-    error = weights - np.asarray(rounded.values()).reshape(weights.shape)
-    target = (weights + outputs.T @ error @ inputs + outputs.T @ error + error @ inputs).reshape(140, 3, 32)
-    again = np.clip(np.round(target / rounded.scales[..., None] + rounded.zero_points[..., None]), 0, 15)
-    assert np.mean(again == np.asarray(rounded.codes)) > 0.999
+def test_the_search_moves_scales_and_zero_points():
+    weights, nothing = normal(64, 96), Factors(np.eye(96, dtype=np.float32), np.eye(64, dtype=np.float32))
+    nearest, searched = quantize(weights), quantize(weights, nothing, candidates=16)
+    assert np.mean(nearest.rounded.scales != searched.rounded.scales) > 0.5
+    assert np.mean(nearest.rounded.zero_points != searched.rounded.zero_points) > 0.02
+    before, after = (np.square(decompressed(each) - weights).reshape(-1, 32).sum(1) for each in (nearest, searched))
+    assert (after <= before * 1.0001).all() and after.sum() < 0.9 * before.sum()
 
 
-@pytest.mark.parametrize("grid", [Grid(), Grid(symmetric=True), Grid(bits=8, group_size=64)])
+@pytest.mark.parametrize("grid", [Grid(), Grid(symmetric=True), Grid(bits=8, group_size=64), Grid(group_size=128)])
 def test_feedback_inside_groups_and_the_scale_search_each_lower_the_stored_objective(grid):
     weights, factors = normal(64, 128), Factors(factor(128), factor(64))
     whole, inside, searched = (

@@ -1,6 +1,6 @@
 """lalamo's configs."""
 
-from ..rule import ACTIVATION_DTYPE, AMPERE, ATTENTION, MESH, Effect, Facts, named, rule
+from ..rule import ACTIVATION_DTYPE, AMPERE, ATTENTION, LANE_ATTENTION, MESH, Effect, Facts, named, rule
 
 _LALAMO = "https://github.com/trymirai/lalamo"
 
@@ -38,6 +38,21 @@ def activations(facts: Facts) -> Effect | None:
         )
     why = f"{named(card)} has no bfloat16 matmul, and loading float32 weights does not change the activations"
     return Effect(why, rewrites={ACTIVATION_DTYPE: "float32"})
+
+
+@rule(
+    when="a lane runs on one real card, of capability 8.x or 9.x",
+    does="cuDNN's fused attention in the lanes' bfloat16 passes over whole sequences",
+    source="https://docs.jax.dev/en/latest/_autosummary/jax.nn.dot_product_attention.html",
+)
+def fused_attention(facts: Facts) -> Effect | None:
+    target = facts.target
+    if not (facts.is_lane and target.on_gpu and target.device_count * facts.resources.nodes == 1):
+        return None
+    if not target.cards or not all(card.capability_in(AMPERE, (10, 0)) for card in target.cards):
+        return None
+    why = "lalamo's only attention with a gradient writes every score to memory"
+    return Effect(why, rewrites={LANE_ATTENTION: "cudnn"})
 
 
 @rule(

@@ -1,0 +1,117 @@
+"""Quantizes SmolLM2-135M-Instruct by the protocol of docs/figures.md, with our lanes and two peers, and scores all.
+
+The peers are installed under .tools, each in its own environment. Times are of whole processes, one at a time. Every
+model is loaded by lalamo and scored in float32 by the same code. Our later runs reuse the first one's sketch and model.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from launcher.cli.text import table
+
+ROOT = Path(__file__).parent.parent
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PEERS = {"gptq": "llmcompressor==0.15.0", "autoround": "auto-round==0.16.1"}
+# The text, and how many windows of 512 tokens to score.
+TEXTS = {"wiki.test.raw": 32, "neko.ja.txt": 16}
+STEPS = ("rtn", "quantize", "dataset", "train", "eval_rtn", "eval_yaqa", "eval_qad")
+# Our lanes run as under a T4's settings, in float32 like the peers.
+OURS = {
+    "ours": (["quantize"], []),
+    "ours, no rotation": (["quantize"], ["steps.quantize.with.hadamard=false"]),
+    "nearest": (["rtn"], []),
+    "ours, after QAD": (["quantize", "dataset", "train"], []),
+}
+
+
+def quantize(name: str, corpus: Path, folder: Path) -> dict[str, Any]:
+    if name in PEERS:
+        sys.path.append(str(ROOT / "tests"))
+        import environments
+
+        script, output = ROOT / "benchmarks/peers/quantize.py", folder / name
+        python = environments.built(name, sys.executable, [PEERS[name]])
+        command = [python, "-P", script, name, MODEL, corpus / "wiki.valid.raw", "128", "256", output]
+    else:
+        steps, overrides = OURS[name]
+        overrides = [
+            f"vars.corpus={corpus}",
+            *overrides,
+            *(f"steps.{step}=null" for step in STEPS if step not in steps),
+        ]
+        command = [sys.executable, "-P", "-m", "launcher", "run", ROOT / "configs/wikitext.yaml", *overrides]
+        command += ["--gpu", "t4", "--json"]
+    started = time.monotonic()
+    env = os.environ | {"LAUNCH_HOME": str(folder / "home"), "CUDA_VISIBLE_DEVICES": ""}
+    printed = subprocess.run(command, cwd=folder, env=env, check=True, stdout=subprocess.PIPE).stdout
+    if name in OURS:
+        output = next(task["output"] for task in json.loads(printed)["tasks"] if task["step"] == steps[-1])
+    return {"model": str(output), "seconds": round(time.monotonic() - started)}
+
+
+def score(results: dict[str, Any], text: Path) -> None:
+    """The original's hidden states are computed once, which the eval lane would do for each model."""
+    import lalamo  # noqa: F401 (it has to come before jax)
+    import numpy as np
+    from lalamo.modules import embedding
+
+    from launcher.child.hooks._launch_hooks import for_lalamo
+    from launcher.lane import Context
+    from launcher_jobs.core.mesh import put_batch
+    from launcher_jobs.core.model import load_model, on_devices
+    from launcher_jobs.core.scoring import score_step
+
+    for_lalamo._activation_dtype("float32", embedding)
+    model, context = load_model(MODEL), Context(output=Path())
+    original = on_devices(model, context)
+    ids = model.token_codec.encode_text(text.read_text(encoding="utf-8"))[: TEXTS[text.name] * 512]
+    batches = [put_batch(original.sharding, rows, 2) for rows in np.array(ids, np.int32).reshape(-1, 2, 512)]
+    expected, bounds = list(map(original.hidden_states, batches)), (np.full(2, 512), np.ones(2, int))
+    for result in results.values():
+        network = on_devices(load_model(Path(result["model"])), context)
+        totals = sum(
+            np.array(score_step(original.ends, network.ends, hidden, network.hidden_states(tokens), tokens, *bounds))
+            for tokens, hidden in zip(batches, expected, strict=True)
+        )
+        kl, loss, original_loss, _ = (totals / (TEXTS[text.name] * 511)).tolist()
+        result[text.name] = {"kl": kl, "perplexity": math.exp(loss), "original": math.exp(original_loss)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help=f"a folder with wiki.valid.raw, {' and '.join(TEXTS)}")
+    parser.add_argument("folder", type=Path, help="for the models; what an earlier run left here is not done again")
+    parser.add_argument("--only", action="append", choices=[*PEERS, *OURS], help="make this model, and score none")
+    options = parser.parse_args()
+    corpus, folder = options.corpus.absolute(), options.folder.absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    record = folder / "results.json"
+    results = json.loads(record.read_text()) if record.exists() else {}
+    for name in options.only or (*PEERS, *OURS):
+        if name not in results:
+            results[name] = quantize(name, corpus, folder)
+            record.write_text(json.dumps(results, indent=2))
+    if options.only:
+        return
+    for text in TEXTS:
+        if unscored := {name: result for name, result in results.items() if text not in result}:
+            score(unscored, corpus / text)
+            record.write_text(json.dumps(results, indent=2))
+    english, japanese = TEXTS
+    rows = [
+        (name, each["seconds"], each[english]["kl"], each[english]["perplexity"], each[japanese]["kl"])
+        for name, each in results.items()
+    ]
+    print(table(("method", "seconds", "KL", "perplexity", "KL in Japanese"), rows))
+    print(f"The original's perplexity is {results['ours'][english]['original']:.2f}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Times a calibration step and a QAD step on random weights of Llama-3.2-1B's shape, beside a large matrix product.
+
+Useful work is what the maths needs: nothing computed twice counts, nor the masked half of attention, nor the upper half
+of a symmetric product, nor the optimizer.
+"""
+
+import argparse
+import math
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import lalamo  # noqa: F401 (it has to come before jax)
+
+# isort: split
+import jax
+import numpy as np
+from timing import profile, seconds
+
+from launcher.lane import Context
+from launcher_jobs import quantize
+from launcher_jobs.core import calibrator, forward, trainer
+from launcher_jobs.core.dataset_store import Dataset, shard_path, write_record, write_shard
+from launcher_jobs.core.masters import Rates
+from launcher_jobs.core.model import linear_layers, load_model, on_devices
+from launcher_jobs.core.sequences import Sequences
+from launcher_jobs.core.sketch import Pass
+from launcher_jobs.core.teacher import score
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+import random_model
+
+MATMUL_SIZE = 8192
+REPEATS = 3
+
+
+def deepened(model: Any, layers: int) -> Any:
+    """A model of one layer with that layer repeated, which saves making a billion random numbers."""
+    decoder, transformer = model.decoder, model.decoder.transformer
+    config = replace(transformer.config, layer_configs=transformer.config.layer_configs * layers)
+    transformer = replace(
+        transformer, config=config, layers=transformer.layers * layers, rope_indices=transformer.rope_indices * layers
+    )
+    config = replace(decoder.config, transformer_config=config)
+    return replace(model, decoder=replace(decoder, config=config, transformer=transformer))
+
+
+def useful_flops(model: Any, tokens: int) -> tuple[float, float]:
+    """For one sequence: of calibration, and of QAD."""
+    shapes = [matrix.shape for matrix in linear_layers(model.decoder).values()]
+    embedding, layers = model.decoder.embedding, len(model.decoder.transformer.layers)
+    linear = tokens * sum(m * n for m, n in shapes)
+    shared = 2 * tokens * embedding.vocab_size * embedding.model_dim + 3 * layers * tokens**2 * embedding.model_dim
+    sketch = sum(
+        min(tokens * (1.5 * tokens * (m + n) + (m * m + n * n) / 2), m * n * (tokens + (m + n) / 2)) for m, n in shapes
+    )
+    return 2 * (2 * linear + shared + sketch), 2 * (3 * linear + shared)
+
+
+def matmul_rate(size: int) -> float:
+    matrix = jax.random.normal(jax.random.key(0), (size, size), forward.activation_dtype())
+    square = jax.jit(lambda matrix: matrix @ matrix)
+    return 10 * 2 * size**3 / min(seconds(lambda: [square(matrix) for _ in range(10)]) for _ in range(REPEATS))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=["LLAMA_1B", "SMOLLM2_135M", "TINY"], default="LLAMA_1B")
+    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--microbatch-size", type=int, default=4)
+    parser.add_argument("--attention", choices=["cudnn", "xla"], default="cudnn")
+    options = parser.parse_args()
+    shape, tokens = getattr(random_model, options.shape), options.tokens
+    peak = matmul_rate(MATMUL_SIZE if jax.default_backend() != "cpu" else MATMUL_SIZE // 8)
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}: a large product runs at {peak / 1e12:.3g} TFLOP/s")
+
+    def report(name: str, step: Callable[[], Any], flops: float) -> None:
+        first, taken = seconds(step), min(seconds(step) for _ in range(REPEATS))
+        memory = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 2**30
+        print(
+            f"{name}: {taken:.3f} s a step (first {first:.1f} s), {flops / taken / 1e12:.3g} TFLOP/s, "
+            f"{flops / taken / peak:.0%} of the product's; peak so far {memory:.1f} GiB"
+        )
+        with profile(forward, calibrator, trainer):
+            step()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        context = Context(output=Path(scratch), attention=options.attention)
+        folder = random_model.write_random_model(context.output / "original", **shape | {"layers": 1})
+        quantize.run(quantize.prepare(quantize.Settings(model=folder)), context)
+        model, student = (deepened(load_model(source), shape["layers"]) for source in (folder, context.output))
+        calibration_flops, training_flops = useful_flops(model, tokens)
+
+        def rows(count: int) -> Sequences:
+            ids = np.random.default_rng(0).integers(shape["vocabulary"], size=(count, tokens), dtype=np.int32)
+            return Sequences(ids, *(np.full(count, value, np.int32) for value in (tokens, 1, 0)))
+
+        network, size = on_devices(model, context), options.microbatch_size
+        sketch = calibrator.Calibrator(network, range(shape["layers"]), [Pass.GRADIENTS], math.inf, "signs", 0)
+        batch = rows(size)
+        report("calibration", lambda: sketch.add(Pass.GRADIENTS, batch, range(size), size), size * calibration_flops)
+        targets = score(network, batch, size, 64)
+        for first in range(0, options.batch_size, size):
+            write_shard(shard_path(context.output, first), batch, targets)
+        write_record(context.output, "")
+        sketch.state = network.blocks[:] = []
+
+        rates, dataset = Rates(1e-3, 3e-4, 1e-3, 3e-4), Dataset(context.output)
+        training, samples = trainer.Trainer(student, context, rates, size, 0), np.arange(options.batch_size)
+        losses: list[float] = []
+        report("QAD", lambda: losses.append(training.step(dataset, samples, rates)), len(samples) * training_flops)
+        print("    KL at each step:", *(f"{loss:.4g}" for loss in losses))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""Quantizing a model's matrices in batches of one shape, spread over the devices, and kept as they are finished."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from safetensors.numpy import load_file
+
+from launcher.lane import Context, LaneError
+
+from ..inputs.formats import Format
+from .files import UNFINISHED, save_arrays
+from .forward import LayerPath
+from .grid import Grid, Rounded
+from .mesh import on_device
+from .model import layer_name, stored_weights
+from .packing import Quantized, rotation_signs
+from .quantizer import Matrix, Method, quantize_batch, working_bytes
+from .rotation import Signs
+from .sketch_store import Sketch
+
+# On CPU a batch gains nothing once it has left the cache, and a few threads beat XLA's own, as each step is small.
+_CPU_BATCH_BYTES = 2**28
+_CPU_THREADS = 4
+
+
+class _Kind(NamedTuple):
+    rows: int
+    columns: int
+    stored: Format
+    is_embedding: bool
+    has_factors: tuple[bool, ...]
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.stored.bits, self.stored.group_size, self.stored.is_symmetric)
+
+    @property
+    def signs(self) -> Signs:
+        return rotation_signs(self.rows, self.columns, hadamard=self.stored.hadamard, is_embedding=self.is_embedding)
+
+
+# A layer, and the index of an expert in it if it has any.
+type _Member = tuple[LayerPath, tuple[int, ...]]
+
+
+def _workers() -> list[jax.Device]:
+    """A device for each thread."""
+    devices = jax.local_devices()
+    threads = min(_CPU_THREADS, len(os.sched_getaffinity(0))) if devices[0].platform == "cpu" else 0
+    return [devices[index % len(devices)] for index in range(max(threads, len(devices)))]
+
+
+def batch_size_for(matrices: int, rows: int, columns: int, *, has_output_factor: bool, most: int | None = None) -> int:
+    """For batches of like size that fit in half a device's memory, and are enough to give each device one."""
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 2 * _CPU_BATCH_BYTES) for device in jax.local_devices()]
+    most = most or max(1, min(limits) // 2 // working_bytes(rows, columns, has_output_factor=has_output_factor))
+    return math.ceil(matrices / max(math.ceil(matrices / most), len(limits)))
+
+
+def quantize_matrices(
+    matrices: Mapping[LayerPath, Any],
+    formats: Mapping[LayerPath, Format],
+    sketch: Sketch,
+    method: Method,
+    batch_size: int | None,
+    context: Context,
+) -> dict[LayerPath, Quantized]:
+    kinds: dict[_Kind, list[_Member]] = defaultdict(list)
+    for path, stored in formats.items():
+        *experts, rows, columns = matrices[path].shape
+        has_factors = tuple(side is not None for side in sketch.get(path, ()))
+        kind = _Kind(rows, columns, stored, path[0] == ".embedding", has_factors)
+        kinds[kind] += [(path, expert) for expert in np.ndindex(*experts)]
+    folder = context.output / UNFINISHED
+    devices = _workers()
+    idle: SimpleQueue[jax.Device] = SimpleQueue()
+    for device in devices:
+        idle.put(device)
+
+    def file_of(member: _Member) -> Path:
+        return folder / ".".join([layer_name(member[0]), *map(str, member[1]), "safetensors"])
+
+    def matrix_of(member: _Member) -> Matrix:
+        path, expert = member
+        weights = stored_weights(matrices[path])[expert]
+        if not np.isfinite(weights).all():
+            raise LaneError(f"{layer_name(path)} has weights that are not finite. Check the model.")
+        return Matrix(layer_name(path), weights, jax.tree.map(lambda side: side[expert], sketch.get(path)))
+
+    def work(kind: _Kind, members: list[_Member], size: int) -> int:
+        if not all(file_of(member).exists() for member in members):
+            given, signs, device = list(map(matrix_of, members)), kind.signs, idle.get()
+            try:
+                with on_device(device):
+                    results = quantize_batch(given, size, signs, kind.grid, method, context.warn)
+            finally:
+                idle.put(device)
+            for member, rounded in zip(members, results, strict=True):
+                save_arrays(file_of(member), rounded._asdict())
+        return len(members) * kind.rows * kind.columns
+
+    batches = []
+    for kind, members in sorted(kinds.items(), key=lambda item: -item[0].rows * item[0].columns):
+        size = batch_size_for(len(members), *kind[:2], has_output_factor=any(kind.has_factors[1:]), most=batch_size)
+        batches += [(kind, members[first : first + size], size) for first in range(0, len(members), size)]
+    done, total = 0, sum(len(members) * kind.rows * kind.columns for kind, members in kinds.items())
+    context.progress("rounding", done, total)
+    with ThreadPoolExecutor(len(devices)) as pool:
+        # An error, or leaving the loop, cancels the batches that have not begun.
+        for weights in pool.map(lambda batch: work(*batch), batches):
+            context.progress("rounding", done := done + weights, total)
+
+    def joined(path: LayerPath) -> Rounded:
+        experts = matrices[path].shape[:-2]
+        parts = [load_file(file_of((path, expert))) for expert in np.ndindex(*experts)]
+        stacks = (np.stack([part[name] for part in parts]) for name in Rounded._fields)
+        return Rounded(*(stack.reshape(*experts, *stack.shape[1:]) for stack in stacks))
+
+    of_path = {path: kind for kind, members in kinds.items() for path, _ in members}
+    return {path: Quantized(joined(path), kind.signs, kind.grid) for path, kind in of_path.items()}

@@ -1,0 +1,107 @@
+"""Symmetric matrices without their upper half: in panels while they are summed, and as a triangle when stored."""
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from lalamo.utils.sharding import LogicalAxis, ShardingConfig
+
+from .mesh import axis_size, to_host
+
+# Bands of rows, each from the first column to the end of its block on the diagonal.
+type Panels = tuple[Float[Array, "*experts rows columns"], ...]
+# The lower triangle, row by row, as lalamo stores it.
+type Triangle = Float[np.ndarray, "*experts entries"]
+
+_MOST_PANELS = 8
+_PANEL_ROWS = 192
+_ALIGNMENT = 64
+
+
+def zero_panels(experts: tuple[int, ...], size: int, sharding: ShardingConfig) -> Panels:
+    count = min(max(1, size // _PANEL_ROWS), _MOST_PANELS)
+    edges = [size * index // count // _ALIGNMENT * _ALIGNMENT for index in range(count)] + [size]
+
+    def zeros(rows: int, columns: int) -> Array:
+        axis = None if rows % axis_size(sharding, LogicalAxis.MATRIX) else LogicalAxis.MATRIX
+        placed = sharding.resolve_sharding((*[None] * len(experts), axis, None))
+        return jnp.zeros((*experts, rows, columns), jnp.float32, out_sharding=placed)
+
+    return tuple(zeros(end - start, end) for start, end in pairwise(edges))
+
+
+def _rows(panel: Any) -> slice:
+    return slice(panel.shape[-1] - panel.shape[-2], panel.shape[-1])
+
+
+def add_products(panels: Panels, left: Float[Array, "*experts batch tokens size"], right: Array) -> Panels:
+    """Adds left^T right, summed over the batch, which must be symmetric."""
+
+    def product(panel: Array) -> Array:
+        return jnp.einsum(
+            "...bti,...btj->...ij",
+            left[..., _rows(panel)],
+            right[..., : panel.shape[-1]],
+            preferred_element_type=jnp.float32,
+            out_sharding=jax.typeof(panel).sharding,
+        )
+
+    return tuple(panel + product(panel) for panel in panels)
+
+
+def _doubled(panel: Array) -> Array:
+    """With the entries that stand for two counted twice."""
+    return panel * jnp.where(jnp.arange(panel.shape[-1]) < _rows(panel).start, 2, 1)
+
+
+def quadratic_form(panels: Panels, vectors: Float[Array, "*experts batch tokens size"]) -> Array:
+    """v^T H v for each vector."""
+
+    def part(panel: Array) -> Array:
+        mixed = jnp.einsum(
+            "...btj,...ij->...bti",
+            vectors[..., : panel.shape[-1]],
+            _doubled(panel).astype(vectors.dtype),
+            preferred_element_type=jnp.float32,
+            out_sharding=jax.typeof(vectors).sharding,
+        )
+        return (mixed * vectors[..., _rows(panel)]).sum(-1)
+
+    return sum(map(part, panels[1:]), part(panels[0]))
+
+
+def of_unit_norm(panels: Panels) -> Panels:
+    # Scaled first, since the squares of a Fisher matrix's entries can leave float32's range.
+    largest = jnp.stack([jnp.abs(panel).max((-2, -1), keepdims=True) for panel in panels]).max(0)
+    panels = tuple(panel / jnp.where(largest > 0, largest, 1) for panel in panels)
+    norm = jnp.sqrt(sum((_doubled(panel) * panel).sum((-2, -1), keepdims=True) for panel in panels))
+    return tuple(panel / jnp.maximum(norm, 1) for panel in panels)
+
+
+def to_triangle(panels: Panels) -> Triangle:
+    def lower(panel: np.ndarray) -> np.ndarray:
+        mask = np.tri(*panel.shape[-2:], k=_rows(panel).start, dtype=bool)
+        return panel[np.broadcast_to(mask, panel.shape)].reshape(*panel.shape[:-2], -1)
+
+    return np.concatenate([lower(to_host(panel)) for panel in panels], axis=-1)
+
+
+def side_length(triangle: Any) -> int:
+    return math.isqrt(2 * triangle.shape[-1])
+
+
+def trace(triangle: Triangle) -> np.ndarray:
+    rows = np.arange(side_length(triangle))
+    return triangle[..., rows * (rows + 3) // 2].sum(-1, dtype=np.float64)
+
+
+def from_triangle(triangle: Float[Array, " entries"]) -> Float[Array, "size size"]:
+    size = side_length(triangle)
+    starts = jnp.asarray(np.arange(size) * (np.arange(size) + 1) // 2, jnp.uint32)
+    # Each row is read with the start of the next ones behind it.
+    lower = jnp.tril(jax.vmap(lambda start: jax.lax.dynamic_slice(triangle, (start,), (size,)))(starts))
+    return lower + jnp.tril(lower, -1).T

@@ -1,0 +1,138 @@
+"""From data sources to a stream of rows of token ids. Every lane tokenizes through here."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import batched, chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from lalamo import AssistantMessage, ChatCodec, Message, SystemMessage, UserMessage
+
+from launcher.lane import LaneError
+
+from ..inputs.data import Data, Share, described, files, is_dataset, shares
+from ..inputs.text import Chat, Turn, kind_of, read_records, read_text
+from .dataset_store import Dataset
+
+# Tokens this far from a cut in the text are those of the uncut text.
+_MARGIN_TOKENS = 64
+
+
+class Row(NamedTuple):
+    ids: list[int]
+    # Where its own text begins, after its prompt or first token.
+    start: int
+
+
+def text_ids(pieces: Iterable[str], codec: ChatCodec) -> Iterator[int]:
+    """The ids of the joined pieces, in bounded memory."""
+    text, given_up_to = "", 0
+    for piece in chain(pieces, [None]):
+        text += piece or ""
+        encoding = codec.tokenizer.encode(text, add_special_tokens=False)
+        offsets = encoding.offsets
+        first = next((index for index, (start, _) in enumerate(offsets) if start >= given_up_to), len(offsets))
+        if piece is None:
+            yield from encoding.ids[first:]
+            return
+        # Several tokens may share a character, and a tokenizer may leave a space out of a token's span.
+        cuts = range(len(offsets) - _MARGIN_TOKENS, first + _MARGIN_TOKENS, -1)
+        cut = next((at for at in cuts if offsets[at - 1][0] < offsets[at - 1][1] <= offsets[at][0]), None)
+        if cut is not None:
+            yield from encoding.ids[first:cut]
+            kept_from = offsets[cut - _MARGIN_TOKENS][0]
+            text, given_up_to = text[kept_from:], offsets[cut][0] - kept_from
+
+
+class Rows:
+    """Rows of at most `tokens` tokens, each with the index of its source. The sources take turns, by weight."""
+
+    def __init__(self, data: Data, codec: ChatCodec, vocabulary: str, tokens: int, warn: Callable[[str], None]) -> None:
+        self._shares, self._codec, self._vocabulary, self._tokens = shares(data), codec, vocabulary, tokens
+        self._data, self._warn = data, warn
+        self._too_long: set[int] = set()
+
+    def first(self, samples: int) -> Iterator[tuple[int, Row]]:
+        found = 0
+        for row in islice(self._mixed(), samples):
+            found += 1
+            yield row
+        skipped = (
+            f"{len(self._too_long)} prompts of {described(self._data)} leave no room for an answer within "
+            f"tokens={self._tokens}, with the chat template. Raise `tokens` to use them."
+        )
+        if not found:
+            nothing = f"{described(self._data)} has no text of two tokens or more. Give a longer file."
+            raise LaneError(skipped if self._too_long else nothing, key="data")
+        if self._too_long:
+            self._warn(skipped)
+
+    def _mixed(self) -> Iterator[tuple[int, Row]]:
+        streams = dict(enumerate(map(self._repeated, self._shares)))
+        taken = [0] * len(streams)
+        while streams:
+            index = min(streams, key=lambda index: (taken[index] + 0.5) / self._shares[index].weight)
+            if (row := next(streams[index], None)) is not None:
+                taken[index] += 1
+                yield index, row
+                continue
+            del streams[index]
+            if streams:
+                source = self._shares[index].source
+                self._warn(f"{source} ends after {taken[index]} sequences, so the other sources get its share.")
+
+    def _repeated(self, share: Share) -> Iterator[Row]:
+        """Prompts alone are read round again, since each answer is new."""
+        while True:
+            kinds = set()
+            for row in self._of_source(share):
+                kinds.add(row.start == len(row.ids))
+                yield row
+            if kinds != {True}:
+                return
+
+    def _of_source(self, share: Share) -> Iterator[Row]:
+        if is_dataset(share.source):
+            yield from self._stored(Dataset(Path(share.source), self._vocabulary))
+            return
+        for path in files(share.source):
+            if kind_of(path) == "text":
+                yield from self._windows(text_ids(read_text(path), self._codec))
+                continue
+            for record in read_records(path, share.column):
+                yield from (
+                    self._chat(record) if isinstance(record, Chat) else self._windows(self._codec.encode_text(record))
+                )
+
+    def _stored(self, dataset: Dataset) -> Iterator[Row]:
+        for index in range(len(dataset)):
+            stored = dataset.sequences(range(index, index + 1))
+            ids = stored.tokens[0, : min(stored.lengths[0], self._tokens)].tolist()
+            # A prompt that is cut short here must not pass for one that still needs its answer.
+            yield Row(ids, min(stored.starts[0], len(ids) - 1))
+
+    def _chat(self, chat: Chat) -> Iterator[Row]:
+        """A chat that is too long ends at an earlier answer."""
+        turns, answer = chat.prompt, chat.answer
+        while not 0 < len(prompt := self._codec.encode_request(map(_message, turns))) < self._tokens:
+            last = max((index for index, turn in enumerate(turns) if turn.role == "assistant"), default=0)
+            if last == 0:
+                self._too_long.add(hash(chat))
+                return
+            turns, answer = turns[:last], turns[last].content
+        ids = [] if answer is None else self._codec.encode_text(answer + (self._codec.config.eos_token or ""))
+        yield Row((prompt + ids)[: self._tokens], len(prompt))
+
+    def _windows(self, ids: Iterable[int]) -> Iterator[Row]:
+        # A model trained with a BOS token predicts badly without one, so each window gets it if the tokenizer adds it.
+        tokenizer = self._codec.tokenizer
+        bos = tokenizer.token_to_id(self._codec.config.bos_token or "")
+        prefix = [bos] if bos is not None and tokenizer.encode("").ids[:1] == [bos] else []
+        for window in batched(ids, self._tokens - len(prefix)):
+            if len(prefix) + len(window) > 1:
+                yield Row([*prefix, *window], 1)
+
+
+def _message(turn: Turn) -> Message:
+    if turn.role == "assistant":
+        return AssistantMessage(chain_of_thought=None, response=turn.content)
+    return SystemMessage(turn.content) if turn.role == "system" else UserMessage(turn.content)

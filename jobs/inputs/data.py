@@ -1,0 +1,178 @@
+"""Where data comes from: files, folders and hub data sets, alone or mixed by weight."""
+
+import filecmp
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cache
+from itertools import islice, product
+from pathlib import Path, PurePath
+
+from launcher.lane import LaneError, setting
+
+from .text import KINDS, is_compressed, kind_of, read_records, read_text
+
+type Source = Path | str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Share:
+    source: Source = setting("a file, a folder, a hub data set or a step's output")
+    weight: float = setting("its share of the sequences, against the other weights", 1.0, minimum=1e-9)
+    column: str | None = setting("the key or column that holds the text or the messages", None)
+
+
+type Data = Source | tuple[Source | Share, ...]
+
+DATA_HELP = (
+    "a text, JSON Lines or Parquet file, a folder, `hf://datasets/owner/name`, a `qad.dataset` output, "
+    "`builtin:prompts`, `builtin:heldout`, or a list of those or of `{source, weight}`"
+)
+DATASET_RECORD = "dataset.json"
+
+_BUILTIN = {f"builtin:{name}": Path(__file__).with_name(f"{name}.jsonl") for name in ("prompts", "heldout")}
+_HUB_DATA = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[^/\s]+))?(/(?P<files>.*))?")
+_NOT_DATA = re.compile(r"(^|/)(\.|readme|license|dataset_info|state\.json)", re.I)
+_HUB_TIMEOUT_SECONDS = 20
+_CHECKED_RECORDS = 1000
+
+
+def shares(data: Data) -> list[Share]:
+    parts = data if isinstance(data, tuple) else (data,)
+    return [part if isinstance(part, Share) else Share(source=part) for part in parts]
+
+
+def folders(data: Data) -> list[Path]:
+    return [share.source for share in shares(data) if isinstance(share.source, Path) and share.source.is_dir()]
+
+
+def is_dataset(source: Source) -> bool:
+    return isinstance(source, Path) and (source / DATASET_RECORD).is_file()
+
+
+def check_data(data: Data, key: str, samples: int) -> Data:
+    """Finds each source, pins the hub's to a commit, and reads the start of each file to see that it is usable."""
+    try:
+        checked = tuple(_checked(share, samples) for share in shares(data))
+    except LaneError as error:
+        raise LaneError(str(error), key=key) from None
+    if not checked:
+        raise LaneError("the list is empty. Name a source in it.", key=key)
+    return checked if isinstance(data, tuple) else checked[0].source
+
+
+def check_amount(data: Data, samples: int, tokens: int) -> None:
+    """Refuses plain text that is too short for any tokenizer. The lane counts exactly, before it computes."""
+    sources = [share.source for share in shares(data)]
+    if not all(map(_is_local, sources)):
+        return
+    paths = [path for source in sources for path in files(source)]
+    if all(kind_of(path) == "text" and not is_compressed(path) for path in paths):
+        sizes = [path.stat().st_size for path in paths]
+        if sum(2 * size // (tokens - 1) + 1 for size in sizes) < samples:
+            raise LaneError(
+                f"{described(data)} has {sum(sizes)} bytes, too few for {samples} sequences of {tokens} tokens. "
+                "Ask for fewer or shorter ones, or give more text.",
+                key="samples",
+            )
+
+
+def check_held_out(data: Data, training: Data) -> None:
+    def expanded(data: Data) -> list[Source]:
+        sources = [_found(share.source) for share in shares(data)]
+        return [each for source in sources for each in (files(source) if _is_local(source) else [source])]
+
+    try:
+        trained = expanded(training)
+    except LaneError as error:
+        raise LaneError(str(error), key="held_out_from") from None
+    for source, other in product(expanded(data), trained):
+        if source == other or (_is_local(source) and _is_local(other) and filecmp.cmp(source, other, shallow=False)):
+            raise LaneError(f"{source} is the training text. Evaluate on text that the model has not seen.", key="data")
+
+
+def described(data: Data) -> str:
+    return " with ".join(str(share.source) for share in shares(data))
+
+
+def files(source: Source) -> Iterator[Path]:
+    """In order of name. A hub's files are downloaded only as they are reached."""
+    if isinstance(source, str):
+        yield from _downloads(source)
+    elif source.is_dir():
+        found = sorted(path for path in source.rglob("*") if _is_data(path.relative_to(source)) and path.is_file())
+        if not found:
+            raise LaneError(f"{source} holds no data. Put files in it that end in {', '.join(KINDS)}.")
+        yield from found
+    else:
+        yield source
+
+
+def _is_local(source: Source) -> bool:
+    return isinstance(source, Path) and source.exists() and not is_dataset(source)
+
+
+def _is_data(path: PurePath) -> bool:
+    return kind_of(path, otherwise=None) is not None and not _NOT_DATA.search(path.as_posix())
+
+
+def _found(source: Source) -> Source:
+    if isinstance(source, Path):
+        return source
+    if source in _BUILTIN:
+        return _BUILTIN[source]
+    if match := _HUB_DATA.fullmatch(source):
+        commit, _ = _hub_files(source)
+        return f"hf://datasets/{match['repo']}@{commit}/{match['files'] or ''}"
+    raise LaneError(f"there is no file {source!r} in {Path.cwd()}. Give {DATA_HELP.replace('`', '')}.")
+
+
+def _checked(share: Share, samples: int) -> Share:
+    source = _found(share.source)
+    if _is_local(source) and not any(_has_text(path, share.column, samples) for path in files(source)):
+        raise LaneError(f"{source} is empty. Give a file with some text in it.")
+    return replace(share, source=source)
+
+
+def _has_text(path: Path, column: str | None, samples: int) -> bool:
+    if kind_of(path) == "text":
+        return bool(next(read_text(path), "").strip())
+    return bool(list(islice(read_records(path, column), min(samples, _CHECKED_RECORDS))))
+
+
+@cache
+def _hub_files(source: str) -> tuple[str, list[str]]:
+    """The commit, and the files meant. Asked once, so that all the steps of a run get the same commit."""
+    import huggingface_hub as hub
+
+    match = _HUB_DATA.fullmatch(source)
+    assert match is not None
+    try:
+        found = hub.HfApi().dataset_info(match["repo"], revision=match["revision"], timeout=_HUB_TIMEOUT_SECONDS)
+    except Exception as error:  # The type of a network error depends on the hub client's version.
+        raise LaneError(
+            f"the hub does not give the data set {match['repo']} ({str(error).splitlines()[0]}). Check the spelling "
+            "and the network; for a gated or private one, set HF_TOKEN."
+        ) from None
+    names = sorted(file.rfilename for file in found.siblings or () if _is_data(PurePath(file.rfilename)))
+    if pattern := match["files"]:
+        meant = [name for name in names if fnmatchcase(name, pattern) or name.startswith(pattern.rstrip("/") + "/")]
+    else:
+        meant = [name for name in names if re.search(r"(?<![a-z])train", name)] or names
+    if not meant:
+        raise LaneError(f"{source} matches no data file. It has: {', '.join(names[:8]) or 'none'}.")
+    return str(found.sha), meant
+
+
+def _downloads(source: str) -> Iterator[Path]:
+    import huggingface_hub as hub
+
+    repo = source.removeprefix("hf://datasets/").partition("@")[0]
+    commit, names = _hub_files(source)
+    for name in names:
+        try:
+            path = hub.hf_hub_download(repo, name, repo_type="dataset", revision=commit)
+        except Exception as error:
+            raise LaneError(f"cannot download {name} of {repo}: {error}") from None
+        yield Path(path)

@@ -29,6 +29,11 @@ class Measured(NamedTuple):
     # The resident memory of all the run's processes together, by the time at which it was read.
     memory_mib: dict[float, float]
 
+    def peak_mib(self, task: dict[str, Any]) -> float:
+        return max(
+            (mib for when, mib in self.memory_mib.items() if task["started"] <= when <= task["finished"]), default=0
+        )
+
 
 def resident_mib(root: psutil.Process) -> float:
     total = 0
@@ -58,7 +63,7 @@ def show(first: Measured, second: Measured) -> None:
     rows, targets = [], defaultdict(list)
     for task in first.document["tasks"]:
         started, finished, metrics = task["started"], task["finished"], task["metrics"]
-        peak = max((mib for when, mib in first.memory_mib.items() if started <= when <= finished), default=0)
+        peak = first.peak_mib(task)
         scores = [metrics.get(name) for name in ("kl", "perplexity", "top1_agreement", "activations")]
         rows.append((task["id"], round(finished - started), round(peak), *scores))
         targets[task["target"]].append(task["id"])

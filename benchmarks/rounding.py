@@ -79,10 +79,10 @@ def compare(outputs: int, inputs: int, options: argparse.Namespace) -> list[floa
         return taken * len(matrices), objective(results[0])
 
     plain, exact = Signs(None, None), Grid(scale_dtype="float32")
-    best = Method(0.0, DEFAULTS.candidates, DEFAULTS.reorder)
+    best = Method(0.0, 0.0, DEFAULTS.candidates, DEFAULTS.reorder)
     results = [
         (np.nan, np.nan) if options.alone else theirs(),
-        ours(plain, exact, Method(0.0)),
+        ours(plain, exact, Method(0.0, 0.0)),
         ours(rotation_signs(outputs, inputs, hadamard=True), Grid(), best),
     ]
     nearest = objective(quantizer.nearest_step(weights, plain, grid=exact).values())

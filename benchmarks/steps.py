@@ -6,12 +6,16 @@ of a symmetric product, nor the optimizer.
 
 import argparse
 import math
+import os
 import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+# As the triton-gemm rule sets it for a lane.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false")
 
 import lalamo  # noqa: F401 (it has to come before jax)
 
@@ -70,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=["LLAMA_1B", "SMOLLM2_135M", "TINY"], default="LLAMA_1B")
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--microbatch-size", type=int, default=4)
     parser.add_argument("--attention", choices=["cudnn", "xla"], default="cudnn")
     options = parser.parse_args()

@@ -81,7 +81,7 @@ def _sketch_groups(settings: Settings, context: Context, network: Any, corpus: A
     steps = [(kind, batch) for kind in passes for batch in batches(samples, rows)]
     widest = math.inf if settings.widest_output is None else settings.widest_output
     parts = [context.output / UNFINISHED / f"group-{group}.safetensors" for group in range(groups)]
-    sketch = {}
+    sketch: Any = {}
     for group, part in enumerate(parts):
         if part.exists():
             sketch |= load_part(part)

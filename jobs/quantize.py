@@ -1,6 +1,7 @@
 """The `quantize` lane."""
 
 import json
+import math
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -13,7 +14,9 @@ from .inputs import PACKAGES, SKETCH_FOLDER
 from .inputs.formats import UNQUANTIZED, Choice, Format, check_patterns, check_shape, chosen, known_widths, uzu_problems
 from .inputs.models import MODEL_HELP, ModelSource, original_config, pin_model
 
-_ALLOTTED = [{"bits": bits, "group_size": size} for bits in (4, 8) for size in (128, 64, 32)]
+# An output factor from this few tokens is best damped by its own mean. Its noise falls with their square root.
+_NOISY_TOKENS = 8192
+_ALLOTTED: list[dict[str, Any]] = [{"bits": bits, "group_size": size} for bits in (4, 8) for size in (128, 64, 32)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +32,8 @@ class Settings:
     size_mib: float | None = setting("allot bits and group sizes from the sketch, to fit this size", None, minimum=0)
     embedding_bits: Literal[4, 8, 16] = setting("for the embedding and the head; 16 leaves them as they are", 16)
     for_uzu: bool = setting("refuse settings whose result the uzu engine cannot take", False)
-    damping: float = setting("added to each factor's diagonal, as a share of its mean", 0.1, minimum=0)
+    damping: float = setting("added to the input factor's diagonal, as a share of its mean", 0.1, minimum=0)
+    output_damping: float | None = setting("the same for the output factor; by default by the tokens", None, minimum=0)
     within_groups: bool = setting("feed errors back inside each group too, and search for its grid", True)
     candidates: int = setting("grids that each group then tries; 1 is min-max alone", 16, minimum=1, maximum=256)
     reorder: bool = setting("round the weights that matter most first", True)
@@ -47,7 +51,8 @@ def prepare(settings: Settings) -> Settings:
     if settings.method == "rtn" or settings.sketch is None:
         # It uses none of these, so a sweep over them rounds to nearest once.
         sketch = None if settings.size_mib is None else settings.sketch
-        settings = replace(settings, method="rtn", sketch=sketch, damping=0.0, within_groups=False, reorder=False)
+        settings = replace(settings, method="rtn", sketch=sketch, damping=0.0, output_damping=0.0)
+        settings = replace(settings, within_groups=False, reorder=False)
     if not settings.within_groups:
         settings = replace(settings, candidates=1)
     return replace(settings, model=pin_model(settings.model, "model"))
@@ -107,21 +112,27 @@ def run(settings: Settings, context: Context) -> Metrics:
     options = {path: _options(settings, layer_name(path), *matrix.shape[-2:]) for path, matrix in matrices.items()}
     formats = {path: each[-1] for path, each in options.items()}
     _check_uzu(settings, {layer_name(path): stored for path, stored in formats.items()})
-    sketch, method = {}, settings.method
+    sketch, method, output_damping = {}, settings.method, settings.output_damping
     if settings.sketch is not None:
-        kind = (read_provenance(settings.sketch) or {}).get("settings", {}).get("sketch")
+        record = read_provenance(settings.sketch) or {}
+        kind = record.get("settings", {}).get("sketch")
+        if output_damping is None and "counts" in record:
+            output_damping = math.sqrt(_NOISY_TOKENS / record["counts"]["tokens"])
         _check_sketch(settings, kind)
-        sketch, method = (
-            load_sketch_of(matrices, settings.sketch / SKETCH_FOLDER),
-            method or ("ldlq" if kind == "ldlq" else "yaqa"),
-        )
+        sketch = load_sketch_of(matrices, settings.sketch / SKETCH_FOLDER)
+        method = method or ("ldlq" if kind == "ldlq" else "yaqa")
     if settings.size_mib is not None:
         formats = allot(model.decoder, matrices, options, sketch, settings.size_mib)
     if method != "yaqa":
         sketch = {path: factors._replace(output=None) for path, factors in sketch.items() if method == "ldlq"}
 
     formats = {path: stored for path, stored in formats.items() if stored.bits != UNQUANTIZED}
-    rounding = Method(settings.damping, settings.within_groups * settings.candidates, settings.reorder)
+    rounding = Method(
+        settings.damping,
+        settings.damping if output_damping is None else output_damping,
+        settings.within_groups * settings.candidates,
+        settings.reorder,
+    )
     layers = {
         path: to_lalamo(quantized, is_sharded=matrices[path].is_sharded, layout=layout_of(matrices[path]))
         for path, quantized in quantize_matrices(

@@ -37,18 +37,18 @@ def prepare(settings: Settings) -> Settings:
     return replace(settings, model=pin_model(settings.model, "model"), microbatch_size=microbatch_size)
 
 
-def _split(settings: Settings, vocabulary: str) -> tuple[Any, int, Any, range]:
+def _split(settings: Settings, vocabulary: str) -> tuple[Any, int, tuple[Any, range]]:
     """The training data with how many of its rows to use, and the validation data with its rows."""
     from .core.dataset_store import Dataset
 
     dataset = Dataset(settings.data, vocabulary)
     if settings.validation is not None:
         validation = Dataset(settings.validation, vocabulary, "validation")
-        return dataset, len(dataset), validation, range(min(len(validation), settings.validation_samples))
+        return dataset, len(dataset), (validation, range(min(len(validation), settings.validation_samples)))
     if len(dataset) < 2:
         raise LaneError("one sequence leaves none to validate on. Make more, or give `validation`.", key="data")
     samples = len(dataset) - min(-(-len(dataset) // 10), settings.validation_samples)
-    return dataset, samples, dataset, range(samples, len(dataset))
+    return dataset, samples, (dataset, range(samples, len(dataset)))
 
 
 def run(settings: Settings, context: Context) -> Metrics:
@@ -62,7 +62,7 @@ def run(settings: Settings, context: Context) -> Metrics:
     from .core.trainer import Trainer, batch_samples
 
     model = load_model(settings.model)
-    dataset, samples, *validation = _split(settings, vocabulary_digest(model))
+    dataset, samples, validation = _split(settings, vocabulary_digest(model))
     rates = Rates(
         settings.learning_rate,
         settings.scale_learning_rate,

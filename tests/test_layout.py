@@ -62,6 +62,20 @@ def test_the_quality_protocol_plans(workspace, tiny_folder):
     ]
 
 
+@pytest.mark.parametrize("name", ["llama-1b", "qwen3-8b"])
+def test_the_full_size_examples_plan(workspace, tiny_folder, name):
+    workspace.env["HF_TOKEN"] = "unused"
+    here = [
+        f"vars.model={tiny_folder}",
+        "vars.data=builtin:prompts",
+        "resources.cpu_fallback=true",
+        "resources.memory=1G",
+    ]
+    here += [f"{scope}resources.cpus=1" for scope in ("", "steps.quantize.", "steps.dataset.")]
+    tasks = by_id(workspace.json("plan", ROOT / f"configs/{name}.yaml", *here, "--gpu", "h100"))
+    assert tasks["quantize"]["settings"]["for_uzu"] and tasks["dataset"]["settings"]["tokens"] == 2048
+
+
 def test_the_example_lane_runs(workspace):
     workspace.write("site/words.py", doc_examples("architecture.md", "python")[0])
     workspace.write("site/words-1.dist-info/METADATA", "Name: words\nVersion: 1\n")

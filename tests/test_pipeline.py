@@ -73,6 +73,18 @@ def test_a_setting_reruns_only_what_depends_on_it(shared, job, one_device, chang
     } == reruns
 
 
+def test_lanes_keep_their_compiled_programs_in_the_state_folder(workspace, tiny_folder):
+    del workspace.env["JAX_COMPILATION_CACHE_DIR"]
+    workspace.env |= {"JAX_LOG_COMPILES": "1", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    step = {"lane": "qad.dataset", "with": {"model": str(tiny_folder), "data": "builtin:heldout", "samples": 2}}
+    workspace.write("spec.yaml", json.dumps({"steps": {"data": step}}))
+    hits = []
+    for seed in (1, 2):
+        workspace.launch("run", "spec.yaml", f"steps.data.with.seed={seed}")
+        hits.append("cache hit for 'jit_block_step'" in workspace.launch("logs").stdout)
+    assert hits == [False, True] and list(workspace.path.glob(".launch/compiled/*/jit_block_step*"))
+
+
 def test_tensor_parallel_gives_the_one_device_kl(shared, job, one_device):
     document = shared.json("run", *job, "--gpu", "t4:2", "--parallel", "tensor")
     assert by_id(document)["train"]["state"] == "succeeded" and "2 CPU devices" in by_id(document)["train"]["target"]

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -24,11 +25,13 @@ from .model import layer_name, stored_weights
 from .packing import Quantized, rotation_signs
 from .quantizer import Matrix, Method, quantize_batch, working_bytes
 from .rotation import Signs
-from .sketch_store import Sketch
+from .sketch_store import TIED_TABLE, Sketch
 
 # On CPU a batch gains nothing once it has left the cache, and a few threads beat XLA's own, as each step is small.
 _CPU_BATCH_BYTES = 2**28
 _CPU_THREADS = 4
+# A tied table's factor speaks only for the head, and feedback adds to the error of each row that is looked up.
+_TIED_DAMPING = 1.0
 
 
 class _Kind(NamedTuple):
@@ -97,10 +100,12 @@ def quantize_matrices(
 
     def work(kind: _Kind, members: list[_Member], size: int) -> int:
         if not all(file_of(member).exists() for member in members):
+            is_tied = members[0][0] == TIED_TABLE
+            its = replace(method, damping=max(method.damping, _TIED_DAMPING)) if is_tied else method
             given, signs, device = list(map(matrix_of, members)), kind.signs, idle.get()
             try:
                 with on_device(device):
-                    results = quantize_batch(given, size, signs, kind.grid, method, context.warn)
+                    results = quantize_batch(given, size, signs, kind.grid, its, context.warn)
             finally:
                 idle.put(device)
             for member, rounded in zip(members, results, strict=True):
@@ -121,7 +126,7 @@ def quantize_matrices(
     def joined(path: LayerPath) -> Rounded:
         experts = matrices[path].shape[:-2]
         parts = [load_file(file_of((path, expert))) for expert in np.ndindex(*experts)]
-        stacks = (np.stack([part[name] for part in parts]) for name in Rounded._fields)
+        stacks: Any = (np.stack([part[name] for part in parts]) for name in Rounded._fields)
         return Rounded(*(stack.reshape(*experts, *stack.shape[1:]) for stack in stacks))
 
     of_path = {path: kind for kind, members in kinds.items() for path, _ in members}

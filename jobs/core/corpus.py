@@ -35,8 +35,8 @@ class Corpus:
         return self._path.stat().st_size // (4 * self._width)
 
     def __getitem__(self, rows: range) -> Sequences:
-        table = np.fromfile(self._path, np.int32, len(rows) * self._width, offset=4 * self._width * rows.start)
-        table = table.reshape(-1, self._width)
+        flat = np.fromfile(self._path, np.int32, len(rows) * self._width, offset=4 * self._width * rows.start)
+        table = flat.reshape(-1, self._width)
         return Sequences(table[:, _HEADER:], *table[:, :_HEADER].T)
 
     def parts(self, rows: range) -> Iterator[Sequences]:

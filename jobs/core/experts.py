@@ -14,7 +14,7 @@ from lalamo.modules.utils import call_vmapped_twice
 from lalamo.utils.sharding import LogicalAxis
 
 
-class _PlainExperts(MixtureOfExperts):
+class _PlainExperts(MixtureOfExperts):  # type: ignore[misc]
     """Every expert is applied to every token, which is also what lalamo's prefill costs."""
 
     def __call__(  # type: ignore[override]

@@ -39,7 +39,7 @@ def rotation_signs(rows: int, columns: int, *, hadamard: bool, is_embedding: boo
 
 
 def layout_of(matrix: Any) -> Layout:
-    return (matrix.quantized if isinstance(matrix, HybridMatrix) else matrix).spec.layout
+    return getattr(matrix, "quantized", matrix).spec.layout
 
 
 def to_lalamo(quantized: Quantized, *, is_sharded: bool, layout: Layout = Layout.OUTPUT_INPUT) -> WeightMatrix:

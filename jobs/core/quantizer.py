@@ -21,6 +21,9 @@ from .symmetric import from_triangle
 _DAMPING_TRIES = 6
 _SMALLEST_RETRY_DAMPING = 1e-3
 
+# Tuning Triton's float32 products takes twenty times as long as the rest of the compilation, and they run no faster.
+_jit: Any = partial(jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False})
+
 
 class Matrix(NamedTuple):
     name: str
@@ -32,23 +35,24 @@ class Matrix(NamedTuple):
 @dataclass(frozen=True)
 class Method:
     damping: float
+    output_damping: float
     # With none, a group is rounded whole, as lalamo does.
     candidates: int = 0
     reorder: bool = False
 
 
-@partial(jax.jit, static_argnames="grid")
+@partial(_jit, static_argnames="grid")
 def nearest_step(weights: Float[Array, "outputs inputs"], signs: Signs, *, grid: Grid) -> Rounded:
     return round_groups(rotate(weights.astype(jnp.float32), signs).reshape(len(weights), -1, grid.group_size), grid)
 
 
-@partial(jax.jit, static_argnames=("block_size", "reorder"))
+@partial(_jit, static_argnames=("block_size", "reorder"))
 def factor_step(triangle: Array, signs: Array | None, damping: Any, *, block_size: int, reorder: bool) -> Feedback:
     factor = rotate(from_triangle(triangle), Signs(signs, signs))
     return feedback_matrix(factor, damping, block_size=block_size, reorder=reorder)
 
 
-@partial(jax.jit, static_argnames=("grid", "candidates"))
+@partial(_jit, static_argnames=("grid", "candidates"))
 def round_step(
     weights: Float[Array, "batch outputs inputs"],
     signs: Signs,
@@ -90,8 +94,11 @@ def quantize_batch(
         stack = None
         for index, (name, weights, factors) in enumerate(matrices):
             assert factors is not None
-            sides = (factors.input, signs.input, grid.group_size), (factors.output, signs.output, 1)
-            one = weights, *(None if side[0] is None else _factor(name, *side, method, warn) for side in sides)
+            sides = (
+                (factors.input, signs.input, grid.group_size, method.damping),
+                (factors.output, signs.output, 1, method.output_damping),
+            )
+            one = weights, *(None if side[0] is None else _factor(name, *side, method.reorder, warn) for side in sides)
             stack = _repeat(one, batch_size) if stack is None else _store(stack, index, one)
         assert stack is not None
         rounded = jax.device_get(round_step(stack[0], signs, *stack[1:], grid=grid, candidates=method.candidates))
@@ -103,13 +110,13 @@ def quantize_batch(
 
 
 def _factor(
-    name: str, triangle: Any, signs: Any, block_size: int, method: Method, warn: Callable[[str], None]
+    name: str, triangle: Any, signs: Any, block_size: int, asked: float, reorder: bool, warn: Callable[[str], None]
 ) -> Feedback:
-    damping = method.damping
+    damping = asked
     for _ in range(_DAMPING_TRIES):
-        feedback = factor_step(triangle, signs, damping, block_size=block_size, reorder=method.reorder)
+        feedback = factor_step(triangle, signs, damping, block_size=block_size, reorder=reorder)
         if feedback.exists:
-            if damping > method.damping:
+            if damping > asked:
                 warn(f"{name} needed damping {damping:g} for its Cholesky factor.")
             return feedback
         damping = max(4 * damping, _SMALLEST_RETRY_DAMPING)

@@ -137,7 +137,7 @@ def sketch_step(
             return _add_gradients(factors, taps)
         if _sums_inputs(factors, kind):
             return factors._replace(input=_add_weighted(factors.input, *taps, factors.output))
-        return factors._replace(output=_add_weighted(factors.output, *reversed(taps), factors.input))
+        return factors._replace(output=_add_weighted(factors.output, taps.output_gradients, taps.inputs, factors.input))
 
     return gradient and earlier, {path: add(factors, taps[path]) for path, factors in sums.items()}
 

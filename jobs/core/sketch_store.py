@@ -21,7 +21,7 @@ from .sketch import Factors
 type Sketch = dict[LayerPath, Factors]
 
 # To lalamo a table's channels are its outputs. Here a matrix's inputs are always its stored columns.
-_TIED_TABLE = (".embedding", ".embedding")
+TIED_TABLE = (".embedding", ".embedding")
 
 
 def save_sketch(sketch: Sketch, folder: Path) -> None:
@@ -81,4 +81,4 @@ def load_part(file: Path) -> Sketch:
 
 
 def _turned(path: LayerPath, factors: Factors) -> Factors:
-    return Factors(*factors[::-1]) if path == _TIED_TABLE else factors
+    return Factors(*factors[::-1]) if path == TIED_TABLE else factors

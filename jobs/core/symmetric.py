@@ -84,7 +84,7 @@ def of_unit_norm(panels: Panels) -> Panels:
 
 def to_triangle(panels: Panels) -> Triangle:
     def lower(panel: np.ndarray) -> np.ndarray:
-        mask = np.tri(*panel.shape[-2:], k=_rows(panel).start, dtype=bool)
+        mask = np.tri(panel.shape[-2], panel.shape[-1], k=_rows(panel).start, dtype=bool)
         return panel[np.broadcast_to(mask, panel.shape)].reshape(*panel.shape[:-2], -1)
 
     return np.concatenate([lower(to_host(panel)) for panel in panels], axis=-1)

@@ -100,8 +100,8 @@ class Trainer:
         sharding, batches, positions = self._network.sharding, [], 0
         rows = batch_rows(sharding, self._microbatch_size)
         for first in range(0, len(samples), rows):
-            sequences, targets = (read(samples[first : first + rows]) for read in (dataset.sequences, dataset.targets))
-            arrays: Any = sequences.tokens, sequences.lengths, targets
+            sequences = dataset.sequences(samples[first : first + rows])
+            arrays: Any = sequences.tokens, sequences.lengths, dataset.targets(samples[first : first + rows])
             batches.append(Batch(*jax.tree.map(lambda array: put_batch(sharding, array, rows), arrays)))
             positions += int((sequences.lengths - 1).sum())
         return batches, positions

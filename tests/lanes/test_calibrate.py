@@ -69,8 +69,8 @@ def test_sketch_b_is_made_of_each_sequences_own_gradient(model, network, width):
         return (weights * log_probs)[:, :-1].sum()
 
     # Each sequence alone and without its padding, through lalamo's own forward pass.
-    layers = {path: matrix.astype(jnp.float32) for path, matrix in linear_layers(model.decoder).items()}
     with on_host():
+        layers = {path: matrix.astype(jnp.float32) for path, matrix in linear_layers(model.decoder).items()}
         gradients = [gradient(layers, tokens[row : row + 1, : lengths[row]], 4 + row) for row in (0, 1)]
     assert len(layers) == 8
     for path in layers:

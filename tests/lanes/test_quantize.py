@@ -114,7 +114,7 @@ def test_batches_go_to_every_device_and_a_later_attempt_skips_the_finished(
     def failing(matrices, *arguments):
         if "layers.1.mixer" in matrices[0].name:
             raise MemoryError
-        devices.append(jax.numpy.zeros(1).devices().pop())
+        devices.extend(jax.numpy.zeros(1).devices())
         return real(matrices, *arguments)
 
     with mock.patch.object(batching, "quantize_batch", failing), pytest.raises(MemoryError):

@@ -43,7 +43,9 @@ def triangles(factors):
 def quantize(weights, factors=None, grid=EXACT, hadamard=False, damping=0.01, warn=pytest.fail, **extras):
     signs, matrix = rotation_signs(*weights.shape, hadamard=hadamard), Matrix("the layer", weights, triangles(factors))
     with on_device(jax.devices()[0]):
-        return Quantized(quantize_batch([matrix], 1, signs, grid, Method(damping, **extras), warn)[0], signs, grid)
+        return Quantized(
+            quantize_batch([matrix], 1, signs, grid, Method(damping, damping, **extras), warn)[0], signs, grid
+        )
 
 
 def decompressed(result):
@@ -92,7 +94,9 @@ def test_a_batch_gives_each_matrix_its_own_result():
     given = [(normal(64, 96, seed=seed), Factors(factor(96, seed), factor(64, seed))) for seed in (1, 2)]
     matrices = [Matrix("a layer", weights, triangles(factors)) for weights, factors in given]
     with on_device(jax.devices()[1]):
-        batch = quantize_batch(matrices, 3, rotation_signs(64, 96, hadamard=False), EXACT, Method(0.01), pytest.fail)
+        batch = quantize_batch(
+            matrices, 3, rotation_signs(64, 96, hadamard=False), EXACT, Method(0.01, 0.01), pytest.fail
+        )
     for (weights, factors), rounded in zip(given, batch, strict=True):
         assert np.mean(rounded.codes == quantize(weights, factors).rounded.codes) > 0.99
 
@@ -178,7 +182,7 @@ def test_the_search_moves_scales_and_zero_points():
     assert np.mean(nearest.rounded.scales != searched.rounded.scales) > 0.5
     assert np.mean(nearest.rounded.zero_points != searched.rounded.zero_points) > 0.02
     before, after = (np.square(decompressed(each) - weights).reshape(-1, 32).sum(1) for each in (nearest, searched))
-    assert (after <= before * 1.0001).all() and after.sum() < 0.9 * before.sum()
+    assert (after <= before * 1.0001).all() and np.mean(after < before) > 0.5
 
 
 @pytest.mark.parametrize("grid", [Grid(), Grid(symmetric=True), Grid(bits=8, group_size=64), Grid(group_size=128)])

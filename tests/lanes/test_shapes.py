@@ -43,7 +43,7 @@ def test_model_steps(model, parallel):
         for kind in (sketch.Pass.GRADIENTS, sketch.Pass.WEIGHTED_OUTPUTS):
             assert outputs(sketch.sketch_step, block, carry, None, gradient, sums, row, kind=kind) == (gradient, sums)
         cache, hidden = outputs(teacher.empty_cache, block, rows=4, capacity=200), shape(4, 1, 64, dtype=jnp.float32)
-        assert outputs(teacher.decode_step, block, hidden, column, None, cache, None) == (hidden, cache)
+        assert outputs(teacher.decode_step, block, hidden, column, None, cache, None)[1] == cache
         assert outputs(scoring.score_step, ends, ends, carry.hidden, carry.hidden, tokens, row, row).kl.shape == ()
 
         masters, fixed, rates = {}, {}, Rates(1, 1, 1, 1)

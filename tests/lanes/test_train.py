@@ -102,6 +102,9 @@ def test_the_best_checkpoint_is_kept(run_lane, imported, nearest, dataset, texts
         trained, metrics = run_lane("qad.train", **settings)
     scores = [each["kl"] for each in json.loads((trained / "losses.json").read_text())["validation"]]
     assert scores[-1] > scores[0] > scores[metrics["best_step"]] == min(scores) == metrics["validation_kl"]
+    with pytest.raises(LaneError, match="overlap"):
+        run_lane("eval", model=trained, original=imported, **text)
+    (trained / "model/seen.npy").unlink()
     assert run_lane("eval", model=trained, original=imported, **text)[1]["kl"] == pytest.approx(min(scores), rel=1e-3)
 
 

@@ -58,14 +58,17 @@ def huge_pages(facts: Facts) -> Effect | None:
 
 
 @rule(
-    when="a card is below capability 8.0",
+    when="a card is below capability 8.0, or a lane runs on a real one of 9.x",
     does="`--xla_gpu_enable_triton_gemm=false`",
     source=f"{_JAX}/issues/26799",
 )
 def triton_gemm(facts: Facts) -> Effect | None:
-    if (card := facts.card(below=AMPERE)) is None:
+    if card := facts.card(below=AMPERE):
+        why = f"XLA's Triton matmuls need capability 8.0, which {named(card)} is below"
+    elif facts.is_lane and facts.target.on_gpu and facts.card((9, 0), (10, 0)):
+        why = "tuning XLA's Triton matmuls triples a lane's compile time, and cuBLAS is as fast"
+    else:
         return None
-    why = f"XLA's Triton matmuls need capability 8.0, which {named(card)} is below"
     return Effect(why, xla_flags={"xla_gpu_enable_triton_gemm": "false"})
 
 

@@ -1,0 +1,26 @@
+# A full-size job for one card of 24 GB or more, with bfloat16. The model is gated, so set HF_TOKEN.
+name: llama-1b
+extends: qad.yaml
+vars:
+  model: meta-llama/Llama-3.2-1B-Instruct
+  data:
+    - {source: "hf://datasets/HuggingFaceTB/smoltalk/data/all/train-*", weight: 2}
+    - {source: "hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT", weight: 1}
+  samples: 4096
+  tokens: 2048
+  train_samples: 8192   # 8 GiB of the teacher's log-probabilities
+  steps: 500
+secrets: [HF_TOKEN]
+resources: {cpu_fallback: false, cpus: 8, memory: 48G, time: 4h}
+steps:
+  rtn: null
+  eval_rtn: null
+  quantize:
+    with: {embedding_bits: 8, for_uzu: true}
+    resources: &whole {cpus: 8}
+  dataset:
+    with: {batch_size: 8}
+    resources: *whole
+  train:
+    with: {batch_size: 16, microbatch_size: 4}
+    resources: {grace: 5m}

@@ -1,4 +1,5 @@
-# Round-to-nearest against YAQA, both int4. The sizes suit two CPU cores; on a GPU, raise samples and tokens.
+# Round-to-nearest against YAQA, both int4. The lanes' defaults are the best settings found (docs/figures.md).
+# The sizes suit two CPU cores. More samples and tokens give a better model: see wikitext.yaml and llama-1b.yaml.
 name: yaqa
 vars:
   model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -5,13 +5,18 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from launcher.lane import Context, Lane, LaneError, Metrics, Shard, setting
 
 from .inputs import PACKAGES, SKETCH_FOLDER
 from .inputs.data import DATA_HELP, Data, check_amount, check_data, described, folders
 from .inputs.models import MODEL_HELP, ModelSource, pin_model
+
+if TYPE_CHECKING:
+    from .core.corpus import Corpus
+    from .core.forward import Network
+    from .core.sketch_store import Sketch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +72,9 @@ def run(settings: Settings, context: Context) -> Metrics:
     return metrics
 
 
-def _sketch_groups(settings: Settings, context: Context, network: Any, corpus: Any, samples: range) -> Any:
+def _sketch_groups(
+    settings: Settings, context: Context, network: "Network", corpus: "Corpus", samples: range
+) -> "Sketch":
     from .core.calibrator import Calibrator, passes_of
     from .core.checkpoint import checkpointing, load_checkpoint
     from .core.files import UNFINISHED
@@ -81,7 +88,7 @@ def _sketch_groups(settings: Settings, context: Context, network: Any, corpus: A
     steps = [(kind, batch) for kind in passes for batch in batches(samples, rows)]
     widest = math.inf if settings.widest_output is None else settings.widest_output
     parts = [context.output / UNFINISHED / f"group-{group}.safetensors" for group in range(groups)]
-    sketch: Any = {}
+    sketch: Sketch = {}
     for group, part in enumerate(parts):
         if part.exists():
             sketch |= load_part(part)
@@ -113,14 +120,14 @@ def merge(settings: Settings, shards: Sequence[Path], context: Context) -> Metri
     from .core.sketch_store import add_sketch, load_sketch
 
     counts = [(read_provenance(shard) or {})["counts"] for shard in shards]
-    total: Any = {}
+    total: Sketch = {}
     for shard, its in zip(context.track("merging", shards), counts, strict=True):
         add_sketch(total, load_sketch(shard / SKETCH_FOLDER), its["samples"] / settings.samples)
     write_seen(context.output, map(read_seen, shards))
     return _finish(settings, context.output, total, add_counts(counts))
 
 
-def _finish(settings: Settings, output: Path, sketch: Any, counts: dict[str, Any]) -> Metrics:
+def _finish(settings: Settings, output: Path, sketch: "Sketch", counts: dict[str, Any]) -> Metrics:
     from .core.counts import as_metrics
     from .core.provenance import write_provenance
     from .core.sketch_store import save_sketch

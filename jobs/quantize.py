@@ -94,13 +94,24 @@ def _options(settings: Settings, name: str, outputs: int | None, inputs: int) ->
     return options
 
 
+def _completed(settings: Settings) -> Settings:
+    """With the defaults that depend on the sketch. One with no record is damped alike on both sides."""
+    from .core.provenance import read_provenance
+
+    record = (settings.sketch and read_provenance(settings.sketch)) or {}
+    kind, damping = record.get("settings", {}).get("sketch"), settings.output_damping
+    _check_sketch(settings, kind)
+    if damping is None:
+        damping = math.sqrt(_NOISY_TOKENS / record["counts"]["tokens"]) if "counts" in record else settings.damping
+    return replace(settings, method=settings.method or ("ldlq" if kind == "ldlq" else "yaqa"), output_damping=damping)
+
+
 def run(settings: Settings, context: Context) -> Metrics:
     from .core.allotment import allot
     from .core.batching import quantize_matrices
     from .core.files import UNFINISHED
     from .core.model import embedding_layers, layer_name, linear_layers, load_model, size_mib, with_layers
     from .core.packing import layout_of, to_lalamo
-    from .core.provenance import read_provenance
     from .core.publish import publish_model
     from .core.quantizer import Method
     from .core.sketch_store import load_sketch_of
@@ -112,48 +123,31 @@ def run(settings: Settings, context: Context) -> Metrics:
     options = {path: _options(settings, layer_name(path), *matrix.shape[-2:]) for path, matrix in matrices.items()}
     formats = {path: each[-1] for path, each in options.items()}
     _check_uzu(settings, {layer_name(path): stored for path, stored in formats.items()})
-    sketch, method, output_damping = {}, settings.method, settings.output_damping
-    if settings.sketch is not None:
-        record = read_provenance(settings.sketch) or {}
-        kind = record.get("settings", {}).get("sketch")
-        if output_damping is None and "counts" in record:
-            output_damping = math.sqrt(_NOISY_TOKENS / record["counts"]["tokens"])
-        _check_sketch(settings, kind)
-        sketch = load_sketch_of(matrices, settings.sketch / SKETCH_FOLDER)
-        method = method or ("ldlq" if kind == "ldlq" else "yaqa")
+    settings = _completed(settings)
+    sketch = {} if settings.sketch is None else load_sketch_of(matrices, settings.sketch / SKETCH_FOLDER)
     if settings.size_mib is not None:
         formats = allot(model.decoder, matrices, options, sketch, settings.size_mib)
-    if method != "yaqa":
-        sketch = {path: factors._replace(output=None) for path, factors in sketch.items() if method == "ldlq"}
+    if settings.method != "yaqa":
+        sketch = {path: each._replace(output=None) for path, each in sketch.items() if settings.method == "ldlq"}
 
     formats = {path: stored for path, stored in formats.items() if stored.bits != UNQUANTIZED}
-    rounding = Method(
-        settings.damping,
-        settings.damping if output_damping is None else output_damping,
-        settings.within_groups * settings.candidates,
-        settings.reorder,
-    )
+    candidates = settings.candidates if settings.within_groups else 0
+    method = Method(settings.damping, settings.output_damping or 0.0, candidates, settings.reorder)
     layers = {
         path: to_lalamo(quantized, is_sharded=matrices[path].is_sharded, layout=layout_of(matrices[path]))
         for path, quantized in quantize_matrices(
-            matrices, formats, sketch, rounding, settings.batch_size, context
+            matrices, formats, sketch, method, settings.batch_size, context
         ).items()
     }
     model = replace(model, decoder=with_layers(model.decoder, layers))
     folder = publish_model(model, context.output, "quantize", settings, settings.model, settings.sketch)
     named = {layer_name(path): replace(stored, symmetric=stored.is_symmetric) for path, stored in formats.items()}
-    (context.output / "layers.json").write_text(
-        json.dumps({name: asdict(each) for name, each in named.items()}, indent=2)
-    )
-    shutil.rmtree(context.output / UNFINISHED)
+    (context.output / "layers.json").write_text(json.dumps(named, indent=2, default=asdict))
+    shutil.rmtree(context.output / UNFINISHED, ignore_errors=True)
     for problem in (problems := uzu_problems(named)):
         print(f"not for uzu: {problem}")
-    return {
-        "method": str(method),
-        "layers": len(layers),
-        "size_mib": size_mib(folder),
-        "uzu": "no" if problems else "yes",
-    }
+    uzu = "no" if problems else "yes"
+    return {"method": str(settings.method), "layers": len(layers), "size_mib": size_mib(folder), "uzu": uzu}
 
 
 LANE = Lane(

@@ -6,12 +6,15 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.lane import Context, Lane, LaneError, Metrics, setting
 
 from .inputs import PACKAGES
 from .inputs.models import ModelSource, pin_model
+
+if TYPE_CHECKING:
+    from .core.dataset_store import Dataset
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +40,7 @@ def prepare(settings: Settings) -> Settings:
     return replace(settings, model=pin_model(settings.model, "model"), microbatch_size=microbatch_size)
 
 
-def _split(settings: Settings, vocabulary: str) -> tuple[Any, int, tuple[Any, range]]:
+def _split(settings: Settings, vocabulary: str) -> "tuple[Dataset, int, tuple[Dataset, range]]":
     """The training data with how many of its rows to use, and the validation data with its rows."""
     from .core.dataset_store import Dataset
 
@@ -71,6 +74,7 @@ def run(settings: Settings, context: Context) -> Metrics:
     )
     trainer = Trainer(model, context, rates, settings.microbatch_size, settings.seed)
     schedule, best = Schedule(settings.steps, rates), trainer.snapshot()
+    history: dict[str, Any]
     checkpoint = context.output / UNFINISHED / "checkpoint.safetensors"
     if checkpoint.exists():
         (trainer.state, best), history = load_checkpoint(checkpoint, (trainer.state, best))

@@ -93,10 +93,12 @@ def abstract_decoder(config: DecoderConfig, sharding: ShardingConfig) -> Decoder
 
     def as_dense(matrix: Any) -> Any:
         layout = matrix.spec.layout
-        axes = layout.weight_partition(matrix.ndim - 2, is_sharded=matrix.is_sharded)
+        # lalamo would split even the one row of a shared expert's gate.
+        is_sharded = matrix.is_sharded and matrix.shape[0] > 1
+        axes = layout.weight_partition(matrix.ndim - 2, is_sharded=is_sharded)
         weights: Any = jax.ShapeDtypeStruct(matrix.shape, matrix.dtype, sharding=sharding.resolve_sharding(axes))
         return FullPrecisionMatrix(
-            spec=FullPrecisionSpec(layout), sharding_config=sharding, is_sharded=matrix.is_sharded, weights=weights
+            spec=FullPrecisionSpec(layout), sharding_config=sharding, is_sharded=is_sharded, weights=weights
         )
 
     return map_nodes_of_type(ShapeDtypeMatrix, as_dense, config.init(EmptyInitializer(activation_dtype(), sharding)))

@@ -1,8 +1,12 @@
 """Lanes called in this process, where the card's rewrites are stood in for by float32 activations and XLA attention."""
 
 import itertools
+from contextlib import nullcontext
 
 import lalamo  # noqa: F401 (it has to come before jax)
+
+# isort: split
+import jax
 import pytest
 from lalamo.modules import embedding, token_mixer
 from random_model import made_up_text
@@ -10,6 +14,8 @@ from random_model import made_up_text
 from launcher.child.hooks._launch_hooks import for_lalamo
 from launcher.lane import Context
 from launcher.plugins import load_lane
+from launcher_jobs.core.mesh import device_sharding
+from launcher_jobs.core.model import load_model, on_devices
 
 for_lalamo._activation_dtype("float32", embedding)
 for_lalamo._attention("xla", token_mixer)
@@ -23,7 +29,10 @@ def run_lane(tmp_path_factory):
         lane = load_lane(name)
         settings = lane.prepare(lane.settings(**given))
         context = Context(**({"output": tmp_path_factory.mktemp(f"output{next(numbers)}-")} | (context or {})))
-        metrics = lane.merge(settings, merge, context) if merge else lane.run(settings, context)
+        with (
+            nullcontext() if context.parallel == "replicated" else jax.set_mesh(device_sharding(context.parallel).mesh)
+        ):
+            metrics = lane.merge(settings, merge, context) if merge else lane.run(settings, context)
         return context.output, metrics
 
     return run
@@ -44,15 +53,11 @@ def imported(run_lane, tiny_folder):
 
 @pytest.fixture(scope="session")
 def model(imported):
-    from launcher_jobs.core.model import load_model
-
     return load_model(imported)
 
 
 @pytest.fixture(scope="session")
 def network(model, tmp_path_factory):
-    from launcher_jobs.core.model import on_devices
-
     return on_devices(model, Context(output=tmp_path_factory.getbasetemp()))
 
 
@@ -74,10 +79,6 @@ def dataset(run_lane, imported, texts):
 @pytest.fixture(scope="session", autouse=True)
 def inside_the_mesh(compilation_cache):
     """What the mesh rule does for a child with this process's two devices."""
-    import jax
-
-    from launcher_jobs.core.mesh import device_sharding
-
     jax.config.update("jax_compilation_cache_dir", str(compilation_cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     with jax.set_mesh(device_sharding("replicated").mesh):

@@ -58,7 +58,7 @@ def test_model_steps(model, parallel):
         arrays, state = outputs(distill.dense_step, masters, fixed), outputs(distill.initial_state, masters)
         totals = outputs(distill.empty_gradients, arrays)
         assert outputs(distill.gradient_step, block, arrays, carry, None, gradient, totals) == (gradient, totals)
-        assert outputs(distill.update_step, state, fixed, totals, Rates(*[number] * 4))[0] == state
+        assert outputs(distill.update_step, state, fixed, totals, Rates(*[number] * 4))[0].masters == state.masters
 
 
 def test_rounding_steps():

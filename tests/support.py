@@ -95,7 +95,7 @@ class Workspace:
 
         self.env |= {
             "JAX_COMPILATION_CACHE_DIR": str(self.compilation_cache),
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05",
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
         self.env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 

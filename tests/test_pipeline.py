@@ -131,6 +131,8 @@ def test_prompts_in_bfloat16_under_an_h100s_settings(workspace, tiny_folder):
         "vars.train_samples=4",
         "vars.steps=2",
         "resources.cpus=1",
+        "steps.quantize.with.method=ldlq",
+        "steps.rtn=null",
         "steps.eval_rtn=null",
         "steps.eval_yaqa=null",
     ]

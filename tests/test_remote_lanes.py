@@ -19,6 +19,7 @@ def job(tiny_folder):
         "vars.train_samples=4",
         "vars.tokens=64",
         "vars.steps=4",
+        "steps.quantize.with.method=ldlq",
         "steps.eval_qad.with.samples=4",
     ]
     without = ["steps.rtn=null", "steps.eval_rtn=null", "steps.eval_yaqa=null"]

@@ -247,6 +247,6 @@ def test_errors_name_the_place_and_the_fix(tasks, spec, overrides, parts):
 
 def test_evaluating_on_a_copy_of_the_training_file_is_refused_before_the_run(workspace):
     for name in ("a.txt", "b.txt"):
-        workspace.write(name, "the same words")
+        workspace.write(name, "the same words " * 300)
     with pytest.raises(LaunchError, match=r"vars\.eval_data.*is the training text"):
         load(CONFIGS / "qad.yaml", PINNED_MODEL, "vars.data=a.txt", "vars.eval_data=b.txt")

@@ -80,6 +80,6 @@ def dataset(run_lane, imported, texts):
 def inside_the_mesh(compilation_cache):
     """What the mesh rule does for a child with this process's two devices."""
     jax.config.update("jax_compilation_cache_dir", str(compilation_cache))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     with jax.set_mesh(device_sharding("replicated").mesh):
         yield

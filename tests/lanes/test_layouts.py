@@ -52,6 +52,17 @@ LAYOUTS = {
 }  # fmt: skip
 
 
+@pytest.fixture(autouse=True)
+def few_devices(layout, monkeypatch):
+    """Each device costs another compilation, and other tests cover meshes."""
+    one = jax.devices()[:1]
+    monkeypatch.setattr(jax, "local_devices", lambda **_: one)
+    if layout != "experts":
+        monkeypatch.setattr(jax, "devices", lambda: one)
+    with jax.set_mesh(None):
+        yield
+
+
 @pytest.mark.filterwarnings("ignore:Pallas DeltaNet recurrence does not support")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_lane(run_lane, model, texts, tmp_path, layout):

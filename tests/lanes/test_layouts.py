@@ -58,7 +58,7 @@ def few_devices(layout, monkeypatch):
     one = jax.devices()[:1]
     monkeypatch.setattr(jax, "local_devices", lambda **_: one)
     if layout != "experts":
-        monkeypatch.setattr(jax, "devices", lambda: one)
+        monkeypatch.setattr(jax, "devices", lambda *_: one)
     with jax.set_mesh(None):
         yield
 

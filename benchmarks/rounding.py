@@ -79,7 +79,7 @@ def compare(outputs: int, inputs: int, options: argparse.Namespace) -> list[floa
         return taken * len(matrices), objective(results[0])
 
     plain, exact = Signs(None, None), Grid(scale_dtype="float32")
-    best = Method(0.0, 0.0, DEFAULTS.candidates, DEFAULTS.reorder)
+    best = Method(0.0, 0.0, DEFAULTS.candidates, DEFAULTS.reorder, options.kernels)
     results = [
         (np.nan, np.nan) if options.alone else theirs(),
         ours(plain, exact, Method(0.0, 0.0)),
@@ -96,6 +96,7 @@ def main() -> None:
     llama = ["3072x2048", "2048x2048", "16384x2048", "2048x8192"]
     parser.add_argument("shapes", nargs="*", default=llama, metavar="OUTPUTSxINPUTS")
     parser.add_argument("--layers", type=int, default=16, help="matrices of each shape")
+    parser.add_argument("--kernels", choices=["pallas", "xla"], default="pallas", help="pallas needs a Hopper card")
     parser.add_argument("--alone", action="store_true", help="leave lalamo out")
     parser.add_argument("--profile", action="store_true")
     options = parser.parse_args()

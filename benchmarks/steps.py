@@ -7,10 +7,8 @@ of a symmetric product, nor the optimizer.
 import argparse
 import math
 import os
-import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +20,7 @@ import lalamo  # noqa: F401 (it has to come before jax)
 # isort: split
 import jax
 import numpy as np
+from shapes import deepened, random_model
 from timing import profile, seconds
 
 from launcher.lane import Context
@@ -34,22 +33,8 @@ from launcher_jobs.core.sequences import Sequences
 from launcher_jobs.core.sketch import Pass
 from launcher_jobs.core.teacher import score
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-import random_model
-
 MATMUL_SIZE = 8192
 REPEATS = 3
-
-
-def deepened(model: Any, layers: int) -> Any:
-    """A model of one layer with that layer repeated, which saves making a billion random numbers."""
-    decoder, transformer = model.decoder, model.decoder.transformer
-    config = replace(transformer.config, layer_configs=transformer.config.layer_configs * layers)
-    transformer = replace(
-        transformer, config=config, layers=transformer.layers * layers, rope_indices=transformer.rope_indices * layers
-    )
-    config = replace(decoder.config, transformer_config=config)
-    return replace(model, decoder=replace(decoder, config=config, transformer=transformer))
 
 
 def useful_flops(model: Any, tokens: int) -> tuple[float, float]:

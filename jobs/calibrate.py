@@ -7,16 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from launcher.lane import Context, Lane, LaneError, Metrics, Shard, setting
+from launcher.lane import Context, Lane, LaneError, Metrics, Rehearsal, Shard, halvings, setting
 
 from .inputs import PACKAGES, SKETCH_FOLDER
-from .inputs.data import DATA_HELP, Data, check_amount, check_data, described, folders
-from .inputs.models import MODEL_HELP, ModelSource, pin_model
+from .inputs.data import DATA_HELP, Data, check_amount, check_data, described, folders, may_have_prompts
+from .inputs.models import MODEL_HELP, ModelSource, pin_model, rehearsed_model, require_weights
 
 if TYPE_CHECKING:
     from .core.corpus import Corpus
     from .core.forward import Network
     from .core.sketch_store import Sketch
+
+_MOST_GROUPS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,15 +32,33 @@ class Settings:
     labels: Literal["signs", "sampled"] = setting("random signs on the whole softmax, or a draw from it", "signs")
     widest_output: int | None = setting("a matrix with more outputs gets no output factor", None, minimum=0)
     batch_size: int = setting("sequences in a step; it changes memory and speed only", 4, minimum=1)
-    layer_groups: int = setting("the layers go in this many groups, each with its own passes", 1, minimum=1)
+    layer_groups: Literal["auto"] | int = setting(
+        "the layers go in this many groups, each with its passes", 1, minimum=1
+    )
     checkpoint_seconds: float = setting("time between checkpoints; a task told to stop also saves one", 300, minimum=0)
     seed: int = setting("for the labels", 0, minimum=0, maximum=2**31 - 1)
+
+    @property
+    def widest(self) -> float:
+        return 0 if self.sketch == "ldlq" else math.inf if self.widest_output is None else self.widest_output
 
 
 def prepare(settings: Settings) -> Settings:
     data = check_data(settings.data, "data", settings.samples)
     check_amount(data, settings.samples, settings.tokens)
     return replace(settings, model=pin_model(settings.model, "model"), data=data)
+
+
+def ladder(settings: Settings) -> dict[str, list[int]]:
+    least = 1 if settings.layer_groups == "auto" else settings.layer_groups
+    more = [groups for groups in reversed(halvings(_MOST_GROUPS)) if groups > least]
+    return {"batch_size": halvings(min(settings.batch_size, settings.samples)), "layer_groups": [least, *more]}
+
+
+def _groups(settings: Settings, network: "Network") -> list[range]:
+    layers = len(network.blocks) - 1
+    count = min(ladder(settings)["layer_groups"][0], layers)
+    return [Shard(index, count).of(layers) for index in range(count)]
 
 
 def run(settings: Settings, context: Context) -> Metrics:
@@ -82,36 +102,71 @@ def _sketch_groups(
     from .core.sequences import batches
     from .core.sketch_store import load_part, save_part
 
-    layers, passes = len(network.blocks) - 1, passes_of(settings.sketch, settings.passes)
-    groups = min(settings.layer_groups, layers)
+    groups, passes = _groups(settings, network), passes_of(settings.sketch, settings.passes)
     rows = batch_rows(network.sharding, min(settings.batch_size, len(samples)))
     steps = [(kind, batch) for kind in passes for batch in batches(samples, rows)]
-    widest = math.inf if settings.widest_output is None else settings.widest_output
-    parts = [context.output / UNFINISHED / f"group-{group}.safetensors" for group in range(groups)]
+    folder = context.output / UNFINISHED
     sketch: Sketch = {}
-    for group, part in enumerate(parts):
-        if part.exists():
-            sketch |= load_part(part)
+    # An attempt that ran out of memory had other groups or batches. Its finished layers still count.
+    for part in sorted(folder.glob("group-*.safetensors")):
+        sketch |= load_part(part)
+    for group, these in enumerate(groups):
+        if {network.block_path(index) for index in these} <= {path[:3] for path in sketch}:
             continue
-        these = Shard(group, groups).of(layers)
-        calibrator = Calibrator(network, these, passes, widest, settings.labels, settings.seed)
-        checkpoint, done = part.with_stem(f"sums-{group}"), 0
+        calibrator = Calibrator(network, these, passes, settings.widest, settings.labels, settings.seed)
+        checkpoint, done = folder / f"sums-{these.start}-{these.stop}-by-{rows}.safetensors", 0
         if checkpoint.exists():
             calibrator.state, done = load_checkpoint(checkpoint, calibrator.state)
             print(f"resuming from the checkpoint at step {done}")
-        context.progress("calibrating", group * len(steps) + done, groups * len(steps))
+        context.progress("calibrating", group * len(steps) + done, len(groups) * len(steps))
         with checkpointing(checkpoint, settings.checkpoint_seconds, context) as after_step:
             for step, (kind, batch) in enumerate(steps[done:], start=done + 1):
                 if batch.start == samples.start:
                     calibrator.begin(kind)
                 calibrator.add(kind, corpus[batch], batch, rows)
-                context.progress("calibrating", group * len(steps) + step, groups * len(steps))
+                context.progress("calibrating", group * len(steps) + step, len(groups) * len(steps))
                 after_step(calibrator.state, step)
         sketch |= (found := calibrator.sketch(len(samples)))
-        if context.node.index == 0 and part != parts[-1]:
-            save_part(found, part)
+        del calibrator
+        if context.node.index == 0 and these != groups[-1]:
+            save_part(found, folder / f"group-{these.start}-{these.stop}.safetensors")
             checkpoint.unlink(missing_ok=True)
     return sketch
+
+
+def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
+    from .core.calibrator import Calibrator, passes_of
+    from .core.corpus import rehearse_answers
+    from .core.hollow import hollow_model, hollow_sequences, hollow_sketch, size_bytes
+    from .core.mesh import batch_rows
+    from .core.model import on_devices
+    from .core.steps import rehearsing
+
+    model, passes = (
+        hollow_model(rehearsed_model(settings.model, rehearsal)),
+        passes_of(settings.sketch, settings.passes),
+    )
+    samples = max(1, len(rehearsal.context.shard.of(settings.samples)))
+    with rehearsing(rehearsal):
+        network = on_devices(model, rehearsal.context)
+        groups, sketch = _groups(settings, network), size_bytes(hollow_sketch(model.decoder, settings.widest))
+        # A token costs each factor two operations for each entry of its triangle.
+        per_token = len(passes) * (len(groups) * (2 if settings.sketch == "ldlq" else 6) * model.parameters + sketch)
+        rehearsal.needs(
+            flops=samples * settings.tokens * per_token,
+            host_bytes=max(2 * model.stored_bytes, 2 * sketch),
+            disk_bytes=2 * sketch,
+        )
+        if may_have_prompts(settings.data):
+            rehearse_answers(network, samples, settings.tokens)
+        rows = batch_rows(network.sharding, min(settings.batch_size, samples))
+        # The first group keeps the most activations, and none has more sums than the last.
+        for these in dict.fromkeys([groups[0], groups[-1]]):
+            calibrator = Calibrator(network, these, passes, settings.widest, settings.labels, settings.seed)
+            for kind in dict.fromkeys(passes):
+                calibrator.begin(kind)
+                calibrator.add(kind, hollow_sequences(rows, settings.tokens), range(rows), rows)
+            del calibrator
 
 
 def merge(settings: Settings, shards: Sequence[Path], context: Context) -> Metrics:
@@ -141,7 +196,10 @@ LANE = Lane(
     summary="Sketch each layer's Fisher matrix into `sketch/`, for YAQA or LDLQ",
     settings=Settings,
     prepare=prepare,
+    require=require_weights,
     run=run,
+    rehearse=rehearse,
+    ladder=ladder,
     merge=merge,
     spans_nodes=True,
     packages=PACKAGES,

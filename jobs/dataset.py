@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher.lane import Context, Lane, Metrics, link_or_copy, setting
+from launcher.lane import Context, Lane, Metrics, Rehearsal, halvings, link_or_copy, setting
 
 from .inputs import PACKAGES
-from .inputs.data import DATA_HELP, Data, check_data, described, folders
-from .inputs.models import MODEL_HELP, ModelSource, model_folder, pin_model
+from .inputs.data import DATA_HELP, Data, check_data, described, folders, may_have_prompts
+from .inputs.models import MODEL_HELP, ModelSource, model_folder, pin_model, rehearsed_model, require_weights
 
-_READ_ROWS = 256
+_ROWS_A_READ = 300
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ def prepare(settings: Settings) -> Settings:
 
 def run(settings: Settings, context: Context) -> Metrics:
     from .core.corpus import read_corpus
-    from .core.dataset_store import shard_path, write_shard
+    from .core.dataset_store import shard_path, write_shard, written_rows
     from .core.files import UNFINISHED
     from .core.model import load_model, on_devices, vocabulary_digest
     from .core.sequences import batches
@@ -49,7 +49,7 @@ def run(settings: Settings, context: Context) -> Metrics:
         batch_size = max(1, min(settings.batch_size, len(samples)))
         sampling = Sampling(settings.top_k, settings.temperature, settings.seed)
         stop_ids = model.config.generation_config.stop_token_ids
-        left = [rows for rows in batches(samples, batch_size) if not shard_path(context.output, rows.start).exists()]
+        left = batches(samples[written_rows(context.output) :], batch_size)
         for done, rows in enumerate(left):
 
             def advance(position: int, done: int = done) -> None:
@@ -66,6 +66,30 @@ def run(settings: Settings, context: Context) -> Metrics:
     return _finish(settings, context.output, vocabulary_digest(model))
 
 
+def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
+    from .core.hollow import hollow_model, hollow_sequences
+    from .core.model import on_devices
+    from .core.steps import rehearsing
+    from .core.teacher import Sampling, roll_out, score
+
+    model = hollow_model(rehearsed_model(settings.model, rehearsal))
+    samples = max(1, len(rehearsal.context.shard.of(settings.samples)))
+    rows, row_bytes = min(settings.batch_size, samples), 8 * settings.tokens * (settings.top_k + 1)
+    has_prompts = may_have_prompts(settings.data)
+    # Answering reads every weight for each token of a batch, in which time a device could do a few hundred rows.
+    per_token = 2 * model.parameters * (max(1, _ROWS_A_READ / rows) if has_prompts else 1)
+    rehearsal.needs(
+        flops=samples * settings.tokens * per_token,
+        host_bytes=2 * model.stored_bytes + 2 * rows * row_bytes,
+        disk_bytes=samples * row_bytes,
+    )
+    with rehearsing(rehearsal):
+        network, batch = on_devices(model, rehearsal.context), hollow_sequences(rows, settings.tokens)
+        score(network, batch, rows, settings.top_k)
+        if has_prompts:
+            roll_out(network, batch, range(rows), rows, Sampling(settings.top_k, 0, 0), (1,), lambda _: None)
+
+
 def merge(settings: Settings, shards: Sequence[Path], context: Context) -> Metrics:
     from .core.dataset_store import Dataset, shard_paths
 
@@ -79,11 +103,11 @@ def _finish(settings: Settings, output: Path, vocabulary: str) -> Metrics:
     from .core.counts import as_metrics, count
     from .core.dataset_store import Dataset, write_record
     from .core.provenance import fingerprint, write_provenance, write_seen
-    from .core.sequences import batches
+    from .core.sequences import READ_ROWS, batches
 
     write_record(output, vocabulary)
     dataset = Dataset(output)
-    parts = batches(range(len(dataset)), _READ_ROWS)
+    parts = batches(range(len(dataset)), READ_ROWS)
     counts = count(settings.data, map(dataset.sequences, parts))
     teacher = [model_folder(settings.model)] if isinstance(settings.model, Path) else []
     write_provenance(output, "qad.dataset", settings, sources=[*teacher, *folders(settings.data)], counts=counts)
@@ -95,7 +119,10 @@ LANE = Lane(
     summary="Make QAD data: the teacher's answers to prompts, or given text, with its top-k distribution",
     settings=Settings,
     prepare=prepare,
+    require=require_weights,
     run=run,
+    rehearse=rehearse,
+    ladder=lambda settings: {"batch_size": halvings(min(settings.batch_size, settings.samples))},
     merge=merge,
     packages=PACKAGES,
 )

@@ -5,11 +5,11 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher.lane import Context, Lane, LaneError, Metrics, setting
+from launcher.lane import Context, Lane, LaneError, Metrics, Rehearsal, halvings, setting
 
 from .inputs import PACKAGES
-from .inputs.data import DATA_HELP, Data, check_data, check_held_out, described
-from .inputs.models import MODEL_HELP, ModelSource, model_folder, pin_model
+from .inputs.data import DATA_HELP, Data, check_data, check_held_out, described, may_have_prompts
+from .inputs.models import MODEL_HELP, ModelSource, model_folder, pin_model, rehearsed_model, require_weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ def run(settings: Settings, context: Context) -> Metrics:
     from .core.model import load_model, on_devices, size_mib, vocabulary_digest
     from .core.provenance import overlapping_rows, read_seen
     from .core.scoring import Scores, compare
-    from .core.sequences import batches
+    from .core.sequences import READ_ROWS, batches
 
     model, original = load_model(settings.model), load_model(settings.original)
     if vocabulary_digest(model) != vocabulary_digest(original):
@@ -54,7 +54,9 @@ def run(settings: Settings, context: Context) -> Metrics:
     seen = read_seen(model_folder(settings.model)) if isinstance(settings.model, Path) else np.zeros(0, np.uint64)
     with read_corpus(settings.data, original, settings.samples, settings.tokens, context) as corpus:
         samples = range(len(corpus))
-        if overlap := [row for row in samples if overlapping_rows(corpus[samples[row : row + 1]], seen)]:
+        if overlap := [
+            rows[row] for rows in batches(samples, READ_ROWS) for row in overlapping_rows(corpus[rows], seen)
+        ]:
             raise LaneError(
                 f"{len(overlap)} of the {len(samples)} sequences from {described(settings.data)} (first, number "
                 f"{overlap[0] + 1}) overlap the text this model was calibrated or trained on. Evaluate on text that it "
@@ -65,9 +67,10 @@ def run(settings: Settings, context: Context) -> Metrics:
         corpus.answer(samples, original, networks[0], context)
         rows = batch_rows(networks[0].sharding, min(settings.batch_size, len(samples)))
         width = max(part.lengths.max() for part in corpus.parts(samples))
-        totals, count, text_bytes = np.zeros(len(Scores._fields)), 0, 0
+        totals, drifts, count, text_bytes = np.zeros(len(Scores._fields)), np.zeros(1), 0, 0
         for batch in map(corpus.__getitem__, context.track("scoring", batches(samples, rows))):
-            totals += np.array(compare(*networks, batch, rows, width))
+            scores, by_layer = compare(*networks, batch, rows, width)
+            totals, drifts = totals + np.array(scores), drifts + np.array(by_layer)
             for row, start, end in zip(batch.tokens, batch.starts, batch.lengths, strict=True):
                 count += int(end - start)
                 text_bytes += len(original.token_codec.tokenizer.decode(row[start:end].tolist()).encode())
@@ -75,6 +78,9 @@ def run(settings: Settings, context: Context) -> Metrics:
     if not np.isfinite(totals).all():
         raise LaneError("the logits are not finite. Check both models' weights.")
 
+    # The embedding is layer 0. The last block is the norm.
+    for layer, drift in enumerate(drifts[:-1] / count):
+        context.log(layer, error_by_layer=drift)
     kl, loss, original_loss, agreement = (totals / count).tolist()
     return {
         "kl": kl,
@@ -89,10 +95,34 @@ def run(settings: Settings, context: Context) -> Metrics:
     }
 
 
+def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
+    from .core.corpus import rehearse_answers
+    from .core.hollow import hollow_model, hollow_sequences
+    from .core.mesh import batch_rows
+    from .core.model import on_devices
+    from .core.scoring import compare
+    from .core.steps import rehearsing
+
+    models = [hollow_model(rehearsed_model(source, rehearsal)) for source in (settings.original, settings.model)]
+    rehearsal.needs(
+        flops=2 * sum(model.parameters for model in models) * settings.samples * settings.tokens,
+        host_bytes=sum(model.stored_bytes for model in models) + models[0].stored_bytes,
+    )
+    with rehearsing(rehearsal):
+        original, candidate = (on_devices(model, rehearsal.context) for model in models)
+        if may_have_prompts(settings.data):
+            rehearse_answers(original, settings.samples, settings.tokens)
+        rows = batch_rows(original.sharding, min(settings.batch_size, settings.samples))
+        compare(original, candidate, hollow_sequences(rows, settings.tokens), rows, settings.tokens)
+
+
 LANE = Lane(
     summary="Score a model against its original on held-out text",
     settings=Settings,
     prepare=prepare,
+    require=require_weights,
     run=run,
+    rehearse=rehearse,
+    ladder=lambda settings: {"batch_size": halvings(min(settings.batch_size, settings.samples))},
     packages=PACKAGES,
 )

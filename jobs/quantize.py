@@ -6,13 +6,18 @@ import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from launcher.lane import Context, Lane, LaneError, Metrics, setting
+from launcher.lane import Context, Lane, LaneError, Metrics, Rehearsal, halvings, setting
 
 from .inputs import PACKAGES, SKETCH_FOLDER
 from .inputs.formats import UNQUANTIZED, Choice, Format, check_patterns, check_shape, chosen, known_widths, uzu_problems
-from .inputs.models import MODEL_HELP, ModelSource, original_config, pin_model
+from .inputs.models import MODEL_HELP, ModelSource, original_config, pin_model, rehearsed_model, require_weights
+
+if TYPE_CHECKING:
+    from .core.forward import LayerPath
+    from .core.quantizer import Method
+    from .core.sketch_store import Sketch
 
 # An output factor from this few tokens is best damped by its own mean. Its noise falls with their square root.
 _NOISY_TOKENS = 8192
@@ -106,33 +111,49 @@ def _completed(settings: Settings) -> Settings:
     return replace(settings, method=settings.method or ("ldlq" if kind == "ldlq" else "yaqa"), output_damping=damping)
 
 
+def layer_options(settings: Settings, decoder: Any) -> "tuple[dict[LayerPath, Any], dict[LayerPath, list[Format]]]":
+    """The matrices, and the formats that each may get. The last of them is the largest."""
+    from .core.model import embedding_layers, layer_name, linear_layers
+
+    matrices = linear_layers(decoder)
+    check_patterns(settings.layers, list(map(layer_name, matrices)))
+    matrices |= embedding_layers(decoder)
+    options = {path: _options(settings, layer_name(path), *matrix.shape[-2:]) for path, matrix in matrices.items()}
+    _check_uzu(settings, {layer_name(path): each[-1] for path, each in options.items()})
+    return matrices, options
+
+
+def _rounding(settings: Settings, sketch: "Sketch", context: Context) -> "tuple[Sketch, Method]":
+    """The factors that the method uses, and its settings."""
+    from .core.quantizer import Method
+
+    if settings.method in ("rtn", "ldlq"):
+        sketch = {path: each._replace(output=None) for path, each in sketch.items() if settings.method == "ldlq"}
+    candidates = settings.candidates if settings.within_groups else 0
+    return sketch, Method(
+        settings.damping, settings.output_damping or 0.0, candidates, settings.reorder, context.kernels
+    )
+
+
 def run(settings: Settings, context: Context) -> Metrics:
     from .core.allotment import allot
     from .core.batching import quantize_matrices
     from .core.files import UNFINISHED
-    from .core.model import embedding_layers, layer_name, linear_layers, load_model, size_mib, with_layers
+    from .core.model import layer_name, load_model, size_mib, with_layers
     from .core.packing import layout_of, to_lalamo
     from .core.publish import publish_model
-    from .core.quantizer import Method
     from .core.sketch_store import load_sketch_of
 
     model = load_model(settings.model)
-    matrices = linear_layers(model.decoder)
-    check_patterns(settings.layers, list(map(layer_name, matrices)))
-    matrices |= embedding_layers(model.decoder)
-    options = {path: _options(settings, layer_name(path), *matrix.shape[-2:]) for path, matrix in matrices.items()}
+    matrices, options = layer_options(settings, model.decoder)
     formats = {path: each[-1] for path, each in options.items()}
-    _check_uzu(settings, {layer_name(path): stored for path, stored in formats.items()})
     settings = _completed(settings)
     sketch = {} if settings.sketch is None else load_sketch_of(matrices, settings.sketch / SKETCH_FOLDER)
     if settings.size_mib is not None:
         formats = allot(model.decoder, matrices, options, sketch, settings.size_mib)
-    if settings.method != "yaqa":
-        sketch = {path: each._replace(output=None) for path, each in sketch.items() if settings.method == "ldlq"}
+    sketch, method = _rounding(settings, sketch, context)
 
     formats = {path: stored for path, stored in formats.items() if stored.bits != UNQUANTIZED}
-    candidates = settings.candidates if settings.within_groups else 0
-    method = Method(settings.damping, settings.output_damping or 0.0, candidates, settings.reorder)
     layers = {
         path: to_lalamo(quantized, is_sharded=matrices[path].is_sharded, layout=layout_of(matrices[path]))
         for path, quantized in quantize_matrices(
@@ -150,11 +171,45 @@ def run(settings: Settings, context: Context) -> Metrics:
     return {"method": str(settings.method), "layers": len(layers), "size_mib": size_mib(folder), "uzu": uzu}
 
 
+def _widest_output(sketch: Path, rehearsal: Rehearsal) -> float:
+    from .core.provenance import read_provenance
+
+    earlier = rehearsal.origin(sketch)
+    given = vars(earlier) if earlier else (read_provenance(sketch) or {}).get("settings", {})
+    widest = 0 if given.get("sketch") == "ldlq" else given.get("widest_output")
+    return math.inf if widest is None else widest
+
+
+def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
+    from .core.allotment import stored_bytes
+    from .core.batching import rehearse_rounding
+    from .core.hollow import hollow_model, hollow_sketch, size_bytes
+    from .core.steps import rehearsing
+
+    model = hollow_model(rehearsed_model(settings.model, rehearsal))
+    matrices, options = layer_options(settings, model.decoder)
+    formats = {path: each[-1] for path, each in options.items() if each[-1].bits != UNQUANTIZED}
+    sketch = {} if settings.sketch is None else hollow_sketch(model.decoder, _widest_output(settings.sketch, rehearsal))
+    codes = sum(math.prod(matrices[path].shape) for path in formats)
+    packed = sum(stored_bytes(matrices[path], each[-1]) for path, each in options.items())
+    rehearsal.needs(host_bytes=model.stored_bytes + size_bytes(sketch) + 2 * codes + packed, disk_bytes=codes + packed)
+    with rehearsing(rehearsal):
+        sketch, method = _rounding(settings, sketch, rehearsal.context)
+        rehearse_rounding(matrices, formats, sketch, method, settings.batch_size, rehearsal)
+
+
+def ladder(settings: Settings) -> dict[str, list[int | None]]:
+    return {"batch_size": [*halvings(settings.batch_size)] if settings.batch_size else [None, 4, 1]}
+
+
 LANE = Lane(
     summary="Round a model's matrices to integers, to nearest, with LDLQ or with YAQA, into `model/`",
     settings=Settings,
     prepare=prepare,
     check=check,
+    require=require_weights,
     run=run,
+    rehearse=rehearse,
+    ladder=ladder,
     packages=PACKAGES,
 )

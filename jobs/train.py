@@ -6,15 +6,19 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from launcher.lane import Context, Lane, LaneError, Metrics, setting
+from launcher.lane import Context, Lane, LaneError, Metrics, Rehearsal, Unknowable, halvings, setting
 
+from . import quantize
 from .inputs import PACKAGES
-from .inputs.models import ModelSource, pin_model
+from .inputs.formats import UNQUANTIZED, Format
+from .inputs.models import ModelSource, model_folder, pin_model, rehearsed_model, require_weights
 
 if TYPE_CHECKING:
     from .core.dataset_store import Dataset
+    from .core.forward import LayerPath
+    from .core.hollow import HollowDataset
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +30,9 @@ class Settings:
     validations: int = setting("times to validate after the start, evenly spaced", 4, minimum=1)
     steps: int = setting("optimizer steps", 200, minimum=1)
     batch_size: int = setting("sequences in a step", 4, minimum=1)
-    microbatch_size: int = setting("sequences computed at once; it changes memory and speed only", 4, minimum=1)
+    microbatch_size: Literal["auto"] | int = setting(
+        "sequences at once; it changes memory and speed only", 4, minimum=1
+    )
     learning_rate: float = setting("Adam's peak rate for the weights, in quantization steps", 0.001, minimum=0)
     scale_learning_rate: float = setting("the same for the scales, as a share of each", 0.0003, minimum=0)
     zero_point_learning_rate: float = setting("the same for the zero points, in quantization steps", 0.001, minimum=0)
@@ -34,10 +40,19 @@ class Settings:
     checkpoint_seconds: float = setting("time between checkpoints; a task told to stop also saves one", 300, minimum=0)
     seed: int = setting("for the order of the data and the master weights' start", 0, minimum=0, maximum=2**31 - 1)
 
+    @property
+    def rates(self) -> tuple[float, float, float, float]:
+        return self.learning_rate, self.scale_learning_rate, self.zero_point_learning_rate, self.norm_learning_rate
+
+    @property
+    def rows_at_once(self) -> int:
+        return self.batch_size if self.microbatch_size == "auto" else min(self.microbatch_size, self.batch_size)
+
 
 def prepare(settings: Settings) -> Settings:
-    microbatch_size = min(settings.microbatch_size, settings.batch_size)
-    return replace(settings, model=pin_model(settings.model, "model"), microbatch_size=microbatch_size)
+    if settings.microbatch_size != "auto":
+        settings = replace(settings, microbatch_size=settings.rows_at_once)
+    return replace(settings, model=pin_model(settings.model, "model"))
 
 
 def _split(settings: Settings, vocabulary: str) -> "tuple[Dataset, int, tuple[Dataset, range]]":
@@ -66,13 +81,8 @@ def run(settings: Settings, context: Context) -> Metrics:
 
     model = load_model(settings.model)
     dataset, samples, validation = _split(settings, vocabulary_digest(model))
-    rates = Rates(
-        settings.learning_rate,
-        settings.scale_learning_rate,
-        settings.zero_point_learning_rate,
-        settings.norm_learning_rate,
-    )
-    trainer = Trainer(model, context, rates, settings.microbatch_size, settings.seed)
+    rates = Rates(*settings.rates)
+    trainer = Trainer(model, context, rates, settings.rows_at_once, settings.seed)
     schedule, best = Schedule(settings.steps, rates), trainer.snapshot()
     history: dict[str, Any]
     checkpoint = context.output / UNFINISHED / "checkpoint.safetensors"
@@ -82,6 +92,7 @@ def run(settings: Settings, context: Context) -> Metrics:
         print(f"resuming from the checkpoint at step {len(history['train_kl'])}")
     else:
         history = {"train_kl": [], "tokens": 0, "validation": [{"step": 0, "kl": trainer.validate(*validation)}]}
+        context.log(0, validation_kl=history["validation"][0]["kl"])
     losses, scores = history["train_kl"], history["validation"]
     validated = {-(-settings.steps * number // settings.validations) for number in range(1, settings.validations + 1)}
 
@@ -95,9 +106,11 @@ def run(settings: Settings, context: Context) -> Metrics:
             losses.append(loss)
             history["tokens"] += int(dataset.sequences(rows).lengths.sum())
             print(f"step {step}: KL {loss:.5f}")
+            context.log(step, train_kl=loss)
             if step in validated:
                 score = trainer.validate(*validation)
                 print(f"step {step}: validation KL {score:.5f}, from {scores[0]['kl']:.5f}")
+                context.log(step, validation_kl=score)
                 if score < min(each["kl"] for each in scores):
                     best = trainer.snapshot()
                 scores.append({"step": step, "kl": score})
@@ -124,11 +137,60 @@ def run(settings: Settings, context: Context) -> Metrics:
     }
 
 
+def _student_formats(source: Any, decoder: Any, rehearsal: Rehearsal) -> "dict[LayerPath, Format]":
+    from .core.hollow import stored_formats
+    from .core.model import linear_layers
+
+    while isinstance(source, Path) and not source.exists():
+        if isinstance(earlier := rehearsal.origin(source), quantize.Settings):
+            options = quantize.layer_options(earlier, decoder)[1]
+            return {path: options[path][-1] for path in linear_layers(decoder) if options[path][-1].bits != UNQUANTIZED}
+        source = earlier.model
+    return stored_formats(model_folder(source), linear_layers(decoder)) if isinstance(source, Path) else {}
+
+
+def _hollow_dataset(folder: Path, key: str, rehearsal: Rehearsal) -> "HollowDataset":
+    from .core.dataset_store import Dataset
+    from .core.hollow import HollowDataset
+
+    if folder.exists():
+        return HollowDataset(*Dataset(folder, key=key).targets(range(1)).top_ids.shape[1:])
+    if not hasattr(earlier := rehearsal.origin(folder), "top_k"):
+        raise Unknowable(f"its {key} has yet to be made, and not by qad.dataset")
+    return HollowDataset(earlier.tokens, earlier.top_k)
+
+
+def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
+    import numpy as np
+
+    from .core.hollow import hollow_model, hollow_quantized, size_bytes
+    from .core.masters import Rates
+    from .core.model import linear_layers
+    from .core.steps import rehearsing
+    from .core.trainer import Trainer
+
+    model, rates = hollow_model(rehearsed_model(settings.model, rehearsal)), Rates(*settings.rates)
+    matrices, formats = linear_layers(model.decoder), _student_formats(settings.model, model.decoder, rehearsal)
+    starts = {path: hollow_quantized(matrices[path].shape, stored) for path, stored in formats.items()}
+    dataset: Any = _hollow_dataset(settings.data, "data", rehearsal)
+    validation: Any = _hollow_dataset(settings.validation, "validation", rehearsal) if settings.validation else dataset
+    rehearsal.needs(flops=8 * model.parameters * settings.steps * settings.batch_size * dataset.tokens)
+    with rehearsing(rehearsal):
+        trainer = Trainer(model, rehearsal.context, rates, settings.rows_at_once, settings.seed, starts)
+        snapshot, state = size_bytes(trainer.snapshot()), size_bytes(trainer.state)
+        rehearsal.needs(host_bytes=model.stored_bytes + 2 * snapshot + 2 * state, disk_bytes=2 * (snapshot + state))
+        trainer.validate(validation, range(1))
+        trainer.step(dataset, np.arange(settings.batch_size), rates)
+
+
 LANE = Lane(
     summary="Distil a quantized model towards its teacher, into `model/`",
     settings=Settings,
     prepare=prepare,
+    require=require_weights,
     run=run,
+    rehearse=rehearse,
+    ladder=lambda settings: {"microbatch_size": halvings(settings.rows_at_once)},
     spans_nodes=True,
     packages=(*PACKAGES, "optax"),
 )

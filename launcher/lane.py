@@ -8,13 +8,25 @@ import shutil
 import signal
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, field
 from pathlib import Path
 from typing import Any
 
-__all__ = ["Context", "Lane", "LaneError", "Metrics", "Shard", "link_or_copy", "setting"]
+__all__ = [
+    "Context",
+    "Lane",
+    "LaneError",
+    "Metrics",
+    "Rehearsal",
+    "Shard",
+    "Unknowable",
+    "halvings",
+    "link_or_copy",
+    "setting",
+]
 
 type Metrics = Mapping[str, float | int | str]
 
@@ -27,9 +39,18 @@ class LaneError(Exception):
         self.key = key
 
 
+class Unknowable(Exception):
+    """A rehearsal cannot tell the shapes yet. The step is reported as not checked, with this reason."""
+
+
 def setting(help: str, default: Any = MISSING, *, minimum: float | None = None, maximum: float | None = None) -> Any:
     """A field of a settings dataclass, with the text that `launch lanes` shows and inclusive bounds."""
     return field(default=default, metadata={"help": help, "minimum": minimum, "maximum": maximum})
+
+
+def halvings(size: int) -> list[int]:
+    """From `size` down to 1, for a lane's `ladder`."""
+    return [size, *halvings(-(-size // 2))] if size > 1 else [size]
 
 
 def link_or_copy(source: Path | str, destination: Path | str) -> None:
@@ -55,6 +76,10 @@ def _ignore_progress(label: str, done: int, total: int) -> None:
     pass
 
 
+def _ignore_curves(step: int, **values: float) -> None:
+    pass
+
+
 def _print_warning(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
@@ -70,9 +95,15 @@ class Context:
     parallel: str = "replicated"
     # The kernel for attention over whole sequences, "xla" or "cudnn", as the rules chose it for the card.
     attention: str = "xla"
+    # "pallas" where the card can run Mosaic GPU kernels, and otherwise "xla".
+    kernels: str = "xla"
+    # What each of the cards can give to arrays, if that is known.
+    memory_bytes: int | None = None
     attempt: int = 1
     progress: Callable[[str, int, int], None] = _ignore_progress
     warn: Callable[[str], None] = _print_warning
+    # As in `log(step, loss=0.3)`: a point of each named curve, for `launch report` and TensorBoard.
+    log: Callable[..., None] = _ignore_curves
 
     def track[Item](self, label: str, items: Sequence[Item]) -> Iterator[Item]:
         """Iterates over `items`, moving the task's progress bar."""
@@ -94,6 +125,40 @@ class Context:
             raise SystemExit(128 + signal.SIGTERM)
 
 
+class Rehearsal(ABC):
+    """Runs a lane's JAX programs as shapes: each is compiled for the card, and its memory is counted.
+
+    An array counts for as long as Python refers to it, as a real one does. So a lane rehearses by doing what `run`
+    does, for one batch.
+    """
+
+    # Its `output` is not to be written.
+    context: Context
+    # False in `launch check`, where no library such as cuDNN can be loaded.
+    has_devices: bool
+
+    @property
+    @abstractmethod
+    def devices(self) -> Sequence[Any]:
+        """In place of `jax.devices()`."""
+
+    @abstractmethod
+    def origin(self, path: Path) -> Any:
+        """The prepared settings of the lane whose output `path` will be, or None."""
+
+    @abstractmethod
+    def hold(self, shape: tuple[int, ...], dtype: Any, sharding: Any = None) -> Any:
+        """A `jax.ShapeDtypeStruct` in place of an array on the devices. With no `sharding` it is on the first."""
+
+    @abstractmethod
+    def run(self, step: Any, /, *arguments: Any, **options: Any) -> Any:
+        """In place of calling the jitted `step`. Its results are held. Give its static arguments by name."""
+
+    @abstractmethod
+    def needs(self, *, flops: float = 0, host_bytes: float = 0, disk_bytes: float = 0) -> None:
+        """Adds to the estimates for the whole task."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Lane[Settings]:
     """`settings` is a dataclass. The contents of each `Path` in it are part of the cache key."""
@@ -107,6 +172,13 @@ class Lane[Settings]:
     # Runs after `prepare`, to refuse settings that do not suit what an earlier step will make. Its second argument
     # gives the prepared settings of the lane whose output a `Path` is, or None.
     check: Callable[[Settings, Callable[[Path], Any]], None] | None = None
+    # Runs after `prepare`, to refuse the lack of something that `run` needs and `rehearse` does not, such as weights.
+    require: Callable[[Settings], None] | None = None
+    # Offers the lane's programs to `launch check`.
+    rehearse: Callable[[Settings, Rehearsal], None] | None = None
+    # The settings that change memory and not the result, the cheapest to lower first. Each has its values from the
+    # given one to the one that takes least. A setting that is "auto" gets the first value that the rehearsal fits.
+    ladder: Callable[[Settings], Mapping[str, Sequence[Any]]] | None = None
     # Combines the outputs of the shards, in order. A lane without it cannot be sharded.
     merge: Callable[[Settings, Sequence[Path], Context], Metrics] | None = None
     # It can run as one process on each of several nodes, over `jax.distributed`. Any other lane gets one node.

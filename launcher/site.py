@@ -12,7 +12,7 @@ from .errors import BadValue, Key, LaunchError, suggest
 
 VARIABLE = "LAUNCH_SITE"
 
-_SECTIONS = ("cards", "rules", "sites")
+_SECTIONS = ("cards", "prices", "rules", "sites")
 
 
 def find() -> Path | None:

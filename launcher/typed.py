@@ -129,9 +129,11 @@ def _nested(given: Mapping[str, Any], key: Key) -> dict[str, dict[str, Any]]:
 
 def _check_bounds(value: Any, metadata: Mapping[str, Any], key: Key) -> None:
     minimum, maximum = metadata.get("minimum"), metadata.get("maximum")
-    if value is not None and minimum is not None and value < minimum:
+    if not isinstance(value, int | float):
+        return
+    if minimum is not None and value < minimum:
         raise BadValue(key, f"{value} is too small. Use {minimum} or more.")
-    if value is not None and maximum is not None and value > maximum:
+    if maximum is not None and value > maximum:
         raise BadValue(key, f"{value} is too large. Use {maximum} or less.")
 
 

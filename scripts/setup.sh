@@ -1,5 +1,5 @@
 # Sourced by the scripts beside it. Brings .venv up to date with uv.lock, and needs only a shell and some Python.
-# Sets $root. Everything it prints goes to stderr.
+# Sets $root. With $needs_compiler set, it adds the CUDA compiler. Everything it prints goes to stderr.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
@@ -35,6 +35,8 @@ find_cuda_extra() {
 
 uv=$(find_uv)
 cuda=$(find_cuda_extra)
+# The CUDA wheels include the compiler.
+extra=${cuda:-${needs_compiler:+check}}
 [ -d "$root/.venv" ] || echo "Installing the project into $root/.venv${cuda:+, with the $cuda wheels}" >&2
 UV_PROJECT_ENVIRONMENT="$root/.venv" "$uv" sync --quiet --frozen --inexact --compile-bytecode --project "$root" \
-    --python "$(find_python)" --extra lanes --extra slurm --extra modal ${cuda:+--extra "$cuda"} >&2
+    --python "$(find_python)" --extra lanes --extra slurm --extra modal ${extra:+--extra "$extra"} >&2

@@ -12,6 +12,8 @@ TEMPLATE = "{% for m in messages %}<|start|>{{ m['content'] }}<|end|>{% endfor %
 TINY = {"vocabulary": 384, "hidden": 64, "mlp": 128, "layers": 2, "heads": 4, "groups": 2}
 SMOLLM2_135M = {"vocabulary": 49152, "hidden": 576, "mlp": 1536, "layers": 30, "heads": 9, "groups": 3}
 LLAMA_1B = {"vocabulary": 128256, "hidden": 2048, "mlp": 8192, "layers": 16, "heads": 32, "groups": 8}
+LLAMA_3B = {"vocabulary": 128256, "hidden": 3072, "mlp": 8192, "layers": 28, "heads": 24, "groups": 8}
+LLAMA_8B = {"vocabulary": 128256, "hidden": 4096, "mlp": 14336, "layers": 32, "heads": 32, "groups": 8, "tied": False}
 
 _WORDS = "the a river town old green walks finds under near stone light bird sings and then slowly over ten red"
 
@@ -20,21 +22,8 @@ def made_up_text(seed, words):
     return " ".join(random.Random(seed).choices(_WORDS.split(), k=words))
 
 
-def write_random_model(folder, *, vocabulary, hidden, mlp, layers, heads, groups, tied=True):
+def write_config(folder, *, vocabulary, hidden, mlp, layers, heads, groups, tied=True):
     folder.mkdir(parents=True)
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocabulary,
-        special_tokens=["<|start|>", "<|end|>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator([made_up_text(0, 1000)], trainer)
-    tokenizer.add_tokens([f"<{index}>" for index in range(tokenizer.get_vocab_size(), vocabulary)])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    special = {"bos_token": "<|start|>", "eos_token": "<|end|>", "chat_template": TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(special))
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -62,6 +51,26 @@ def write_random_model(folder, *, vocabulary, hidden, mlp, layers, heads, groups
         "eos_token_id": 1,
     }
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_random_model(folder, *, vocabulary, hidden, mlp, layers, heads, groups, tied=True):
+    write_config(
+        folder, vocabulary=vocabulary, hidden=hidden, mlp=mlp, layers=layers, heads=heads, groups=groups, tied=tied
+    )
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocabulary,
+        special_tokens=["<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([made_up_text(0, 1000)], trainer)
+    tokenizer.add_tokens([f"<{index}>" for index in range(tokenizer.get_vocab_size(), vocabulary)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    special = {"bos_token": "<|start|>", "eos_token": "<|end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(special))
 
     generator = np.random.default_rng(0)
 

@@ -24,7 +24,7 @@ class Site:
 
     def run(self, spec, *arguments, status=0):
         self.workspace.write("spec.yaml", json.dumps(spec))
-        return self.workspace.json("run", "spec.yaml", "--on", self.name, *arguments, status=status)
+        return self.workspace.json("run", "spec.yaml", "--on", self.name, "--no-check", *arguments, status=status)
 
     def start_checkpointing(self, **options):
         """Returns the worker's pid."""

@@ -42,7 +42,7 @@ def weights(task):
 @pytest.mark.parametrize("backend", ["slurm", "modal"])
 def test_the_pipeline_gives_the_same_metrics_and_model_everywhere(request, workspace, job, local, backend):
     request.getfixturevalue(backend)
-    remote = by_id(workspace.json("run", *job, "--on", backend))
+    remote = by_id(workspace.json("run", *job, "--on", backend, "--no-check"))
     assert {name: task["metrics"] for name, task in remote.items()} == {
         name: task["metrics"] for name, task in local.items()
     }

@@ -89,6 +89,7 @@ BOUNDARIES = [
     ("activations", {"cards": "9.0 7.5"}, "lalamo.activation_dtype = float32", [{"cards": "8.0"}, {"cards": "gfx90a"}]),
     ("activations", {"cards": "7.5", "rewrites": {"lalamo.activation_dtype": "bfloat16"}}, "refuses", [{"cards": "8.0"}]),
     ("fused-attention", {"cards": "8.0", "program": "launcher"}, "lanes.attention = cudnn", [{"cards": "7.5"}, {"cards": "10.0"}, {"cards": "gfx942"}, {"cards": "9.0 9.0"}, {"on_gpu": False}, {"program": "python"}, {"rewrites": {"lanes.attention": "xla"}}]),
+    ("rounding-kernel", {"cards": "9.0 9.0", "program": "launcher"}, "lanes.kernels = pallas", [{"cards": "8.9"}, {"cards": "9.0 10.0"}, {"on_gpu": False}, {"program": "python"}, {"rewrites": {"lanes.kernels": "xla"}}]),
     ("mesh", {"cards": "9.0 9.0", "resources": {"parallel": "tensor"}}, "jax.mesh = tensor", [{"cards": "9.0"}]),
     ("load-in-mesh", {"program": "lalamo", "packages": {"lalamo": "0.17.0"}}, "lalamo.load_in_mesh = true", [{"program": "python"}, {"packages": {"lalamo": "0.17.1"}}]),
     ("platform", {}, "JAX_PLATFORMS=cuda,cpu", [{"cards": "max-1550"}, {"inherited": {"JAX_PLATFORMS": "cuda"}}]),

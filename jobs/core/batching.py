@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from safetensors.numpy import load_file
 
-from launcher.lane import Context, LaneError
+from launcher.lane import Context, LaneError, Rehearsal
 
 from ..inputs.formats import Format
 from .files import UNFINISHED, save_arrays
@@ -26,12 +26,15 @@ from .packing import Quantized, rotation_signs
 from .quantizer import Matrix, Method, quantize_batch, working_bytes
 from .rotation import Signs
 from .sketch_store import TIED_TABLE, Sketch
+from .steps import current_rehearsal
 
 # On CPU a batch gains nothing once it has left the cache, and a few threads beat XLA's own, as each step is small.
 _CPU_BATCH_BYTES = 2**28
 _CPU_THREADS = 4
 # A tied table's factor speaks only for the head, and feedback adds to the error of each row that is looked up.
 _TIED_DAMPING = 1.0
+# Of one float32 product of the feedback, in operations of a large bfloat16 one that take as long.
+_ROUNDING_COST = 80
 
 
 class _Kind(NamedTuple):
@@ -61,11 +64,75 @@ def _workers() -> list[jax.Device]:
     return [devices[index % len(devices)] for index in range(max(threads, len(devices)))]
 
 
-def batch_size_for(matrices: int, rows: int, columns: int, *, has_output_factor: bool, most: int | None = None) -> int:
+def batch_size_for(
+    matrices: int,
+    rows: int,
+    columns: int,
+    *,
+    has_output_factor: bool,
+    most: int | None = None,
+    memory_bytes: int | None = None,
+) -> int:
     """For batches of like size that fit in half a device's memory, and are enough to give each device one."""
-    limits = [(device.memory_stats() or {}).get("bytes_limit", 2 * _CPU_BATCH_BYTES) for device in jax.local_devices()]
-    most = most or max(1, min(limits) // 2 // working_bytes(rows, columns, has_output_factor=has_output_factor))
-    return math.ceil(matrices / max(math.ceil(matrices / most), len(limits)))
+    if rehearsal := current_rehearsal():
+        devices = rehearsal.devices
+    else:
+        first, *_ = devices = jax.local_devices()
+        memory_bytes = None if first.platform == "cpu" else memory_bytes or first.memory_stats().get("bytes_limit")
+    room = memory_bytes // 2 if memory_bytes else _CPU_BATCH_BYTES
+    most = most or max(1, room // working_bytes(rows, columns, has_output_factor=has_output_factor))
+    return math.ceil(matrices / max(math.ceil(matrices / most), len(devices)))
+
+
+def _batches(
+    matrices: Mapping[LayerPath, Any],
+    formats: Mapping[LayerPath, Format],
+    sketch: Sketch,
+    batch_size: int | None,
+    context: Context,
+) -> list[tuple[_Kind, list[_Member], int]]:
+    """The largest matrices first, each batch with the size that it is filled to."""
+    kinds: dict[_Kind, list[_Member]] = defaultdict(list)
+    for path, stored in formats.items():
+        *experts, rows, columns = matrices[path].shape
+        has_factors = tuple(side is not None for side in sketch.get(path, ()))
+        kind = _Kind(rows, columns, stored, path[0] == ".embedding", has_factors)
+        kinds[kind] += [(path, expert) for expert in np.ndindex(*experts)]
+    batches = []
+    for kind, members in sorted(kinds.items(), key=lambda item: -item[0].rows * item[0].columns):
+        size = batch_size_for(
+            len(members),
+            *kind[:2],
+            has_output_factor=any(kind.has_factors[1:]),
+            most=batch_size,
+            memory_bytes=context.memory_bytes,
+        )
+        batches += [(kind, members[first : first + size], size) for first in range(0, len(members), size)]
+    return batches
+
+
+def _matrix(matrices: Mapping[LayerPath, Any], sketch: Sketch, member: _Member) -> Matrix:
+    path, expert = member
+    factors = jax.tree.map(lambda side: side[expert], sketch.get(path))
+    return Matrix(layer_name(path), stored_weights(matrices[path])[expert], factors)
+
+
+def rehearse_rounding(
+    matrices: Mapping[LayerPath, Any],
+    formats: Mapping[LayerPath, Format],
+    sketch: Sketch,
+    method: Method,
+    batch_size: int | None,
+    rehearsal: Rehearsal,
+) -> None:
+    batches = _batches(matrices, formats, sketch, batch_size, rehearsal.context)
+    for kind, members, _ in batches:
+        sides = sum(size for size, has in zip((kind.columns, kind.rows), kind.has_factors, strict=False) if has)
+        rehearsal.needs(flops=_ROUNDING_COST * len(members) * kind.rows * kind.columns * sides)
+    for kind, (member, size) in {kind: (members[0], size) for kind, members, size in batches}.items():
+        given, signs = [_matrix(matrices, sketch, member)] * min(2, size), kind.signs
+        with on_device(rehearsal.devices[0]):
+            quantize_batch(given, size, signs, kind.grid, method, print)
 
 
 def quantize_matrices(
@@ -76,12 +143,7 @@ def quantize_matrices(
     batch_size: int | None,
     context: Context,
 ) -> dict[LayerPath, Quantized]:
-    kinds: dict[_Kind, list[_Member]] = defaultdict(list)
-    for path, stored in formats.items():
-        *experts, rows, columns = matrices[path].shape
-        has_factors = tuple(side is not None for side in sketch.get(path, ()))
-        kind = _Kind(rows, columns, stored, path[0] == ".embedding", has_factors)
-        kinds[kind] += [(path, expert) for expert in np.ndindex(*experts)]
+    batches = _batches(matrices, formats, sketch, batch_size, context)
     folder = context.output / UNFINISHED
     devices = _workers()
     idle: SimpleQueue[jax.Device] = SimpleQueue()
@@ -92,11 +154,10 @@ def quantize_matrices(
         return folder / ".".join([layer_name(member[0]), *map(str, member[1]), "safetensors"])
 
     def matrix_of(member: _Member) -> Matrix:
-        path, expert = member
-        weights = stored_weights(matrices[path])[expert]
-        if not np.isfinite(weights).all():
-            raise LaneError(f"{layer_name(path)} has weights that are not finite. Check the model.")
-        return Matrix(layer_name(path), weights, jax.tree.map(lambda side: side[expert], sketch.get(path)))
+        matrix = _matrix(matrices, sketch, member)
+        if not np.isfinite(matrix.weights).all():
+            raise LaneError(f"{matrix.name} has weights that are not finite. Check the model.")
+        return matrix
 
     def work(kind: _Kind, members: list[_Member], size: int) -> int:
         if not all(file_of(member).exists() for member in members):
@@ -112,11 +173,7 @@ def quantize_matrices(
                 save_arrays(file_of(member), rounded._asdict())
         return len(members) * kind.rows * kind.columns
 
-    batches = []
-    for kind, members in sorted(kinds.items(), key=lambda item: -item[0].rows * item[0].columns):
-        size = batch_size_for(len(members), *kind[:2], has_output_factor=any(kind.has_factors[1:]), most=batch_size)
-        batches += [(kind, members[first : first + size], size) for first in range(0, len(members), size)]
-    done, total = 0, sum(len(members) * kind.rows * kind.columns for kind, members in kinds.items())
+    done, total = 0, sum(len(members) * kind.rows * kind.columns for kind, members, _ in batches)
     context.progress("rounding", done, total)
     with ThreadPoolExecutor(len(devices)) as pool:
         # An error, or leaving the loop, cancels the batches that have not begun.
@@ -129,5 +186,5 @@ def quantize_matrices(
         stacks: Any = (np.stack([part[name] for part in parts]) for name in Rounded._fields)
         return Rounded(*(stack.reshape(*experts, *stack.shape[1:]) for stack in stacks))
 
-    of_path = {path: kind for kind, members in kinds.items() for path, _ in members}
+    of_path = {path: kind for kind, members, _ in batches for path, _ in members}
     return {path: Quantized(joined(path), kind.signs, kind.grid) for path, kind in of_path.items()}

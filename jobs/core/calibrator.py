@@ -47,7 +47,8 @@ class Calibrator:
     def begin(self, kind: Pass) -> None:
         if kind in (Pass.WEIGHTED_INPUTS, Pass.WEIGHTED_OUTPUTS):
             sums, _ = self.state
-            sums.update({index: begin_iteration(each, kind=kind) for index, each in sums.items()})
+            for index in sums:
+                sums[index] = begin_iteration(sums[index], kind=kind)
 
     def add(self, kind: Pass, batch: Sequences, samples: range, rows: int) -> None:
         network, (sums, head) = self._network, self.state

@@ -14,15 +14,15 @@ from launcher.lane import Context
 from ..inputs.data import Data
 from .files import UNFINISHED
 from .forward import Network
+from .hollow import hollow_sequences
 from .model import vocabulary_digest
-from .sequences import Sequences, batches
+from .sequences import READ_ROWS, Sequences, batches
 from .teacher import Sampling, roll_out
 from .tokenizing import Row, Rows
 
 _FILE = "rows.int32"
 # Before a row's tokens come its length, its start and its source.
 _HEADER = 3
-_READ_ROWS = 256
 _ROLLOUT_BATCH = 32
 _ROLLOUT_SAMPLING = Sampling(top_k=64, temperature=1.0, seed=0)
 
@@ -40,7 +40,7 @@ class Corpus:
         return Sequences(table[:, _HEADER:], *table[:, :_HEADER].T)
 
     def parts(self, rows: range) -> Iterator[Sequences]:
-        return (self[part] for part in batches(rows, _READ_ROWS))
+        return (self[part] for part in batches(rows, READ_ROWS))
 
     def answer(self, samples: range, model: LanguageModel, network: Network, context: Context) -> None:
         """Has the model answer the prompts among `samples`. A later attempt finds the answers there."""
@@ -52,6 +52,11 @@ class Corpus:
             with self._path.open("r+b", buffering=0) as file:
                 file.seek(4 * self._width * rows.start)
                 file.write(np.column_stack([done.lengths, done.starts, done.sources, done.tokens]).tobytes())
+
+
+def rehearse_answers(network: Network, samples: int, tokens: int) -> None:
+    rows = min(_ROLLOUT_BATCH, samples)
+    roll_out(network, hollow_sequences(rows, tokens), range(rows), rows, _ROLLOUT_SAMPLING, (1,), lambda _: None)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import safe_open
@@ -31,13 +32,18 @@ def write_shard(path: Path, sequences: Sequences, targets: Targets) -> None:
     save_arrays(path, vars(sequences) | targets._asdict())
 
 
+def _describe(path: Path) -> dict[str, Any]:
+    with safe_open(path, "numpy") as file:
+        lengths = file.get_tensor("lengths")
+    return {"file": path.name, "samples": len(lengths), "tokens": int(lengths.sum())}
+
+
+def written_rows(folder: Path) -> int:
+    return sum(_describe(path)["samples"] for path in shard_paths(folder))
+
+
 def write_record(folder: Path, vocabulary: str) -> None:
-    shards = []
-    for path in shard_paths(folder):
-        with safe_open(path, "numpy") as file:
-            lengths = file.get_tensor("lengths")
-        shards.append({"file": path.name, "samples": len(lengths), "tokens": int(lengths.sum())})
-    record = {"format": FORMAT, "vocabulary": vocabulary, "shards": shards}
+    record = {"format": FORMAT, "vocabulary": vocabulary, "shards": list(map(_describe, shard_paths(folder)))}
     (folder / DATASET_RECORD).write_text(json.dumps(record, indent=2))
 
 

@@ -22,9 +22,9 @@ from .forward import (
     map_chunks,
     predicting,
 )
-from .grid import Rounded
 from .loss import top_k_kl
 from .masters import Frozen, FrozenNorm, Rates, dense, descend, round_master
+from .steps import step
 from .teacher import Targets
 
 _ADAM: Any = optax.scale_by_adam(b1=0.9, b2=0.99, eps=1e-12)
@@ -50,10 +50,10 @@ class Schedule:
     steps: int
     peak: Rates
 
-    def rates(self, step: int) -> Rates:
+    def rates(self, done: int) -> Rates:
         """A linear warm-up over the first tenth, then a linear decay towards zero."""
         warmup = max(1, self.steps // 10)
-        factor = min((step + 1) / warmup, (self.steps - step) / (self.steps - warmup + 1))
+        factor = min((done + 1) / warmup, (self.steps - done) / (self.steps - warmup + 1))
         return Rates(*(factor * rate for rate in self.peak))
 
 
@@ -64,12 +64,12 @@ def with_arrays(block: Block, arrays: Arrays) -> Block:
     return jax.tree.map_with_path(chosen, block, is_leaf=lambda leaf: leaf is None)
 
 
-@partial(jax.jit, donate_argnames="masters")
+@step(donate_argnames="masters")
 def initial_state(masters: dict[LayerPath, Any]) -> BlockState:
     return BlockState(masters, _ADAM.init(eqx.filter(masters, eqx.is_inexact_array)))
 
 
-@jax.jit
+@step()
 def dense_step(masters: dict[LayerPath, Any], fixed: Fixed) -> Arrays:
     def typed(array: Array, frozen: Any) -> Array:
         return array.astype(activation_dtype()) if isinstance(frozen, Frozen) else array
@@ -77,13 +77,10 @@ def dense_step(masters: dict[LayerPath, Any], fixed: Fixed) -> Arrays:
     return {path: typed(dense(masters[path], frozen), frozen) for path, frozen in fixed.items()}
 
 
-@jax.jit
+@step()
 def stored_step(masters: dict[LayerPath, Any], fixed: Fixed) -> dict[LayerPath, Any]:
     def stored(master: Any, frozen: Frozen | FrozenNorm) -> Any:
-        if isinstance(frozen, FrozenNorm):
-            return dense(master, frozen)
-        codes, scales, zero_points = round_master(master, frozen)
-        return Rounded(codes.astype(jnp.uint8), scales, zero_points.astype(jnp.uint8))
+        return dense(master, frozen) if isinstance(frozen, FrozenNorm) else round_master(master, frozen).stored()
 
     return {path: stored(masters[path], frozen) for path, frozen in fixed.items()}
 
@@ -93,13 +90,13 @@ def _summed_kl(ends: Decoder, hidden: Array, targets: Targets, counted: Array) -
     return divergences.sum(), divergences
 
 
-@jax.jit
+@step()
 def validation_step(ends: Decoder, hidden: Array, batch: Batch) -> Float[Array, ""]:
     counted = predicting(batch.tokens, batch.lengths)
     return map_chunks(lambda *chunk: _summed_kl(ends, *chunk)[1], hidden, batch.targets, counted).sum()
 
 
-@jax.jit
+@step()
 def loss_step(ends: Decoder, carry: Carry, batch: Batch, positions: Any) -> tuple[Float[Array, ""], Carry]:
     """This microbatch's part of the mean KL over the `positions` of the whole batch, and its gradient."""
     counted = predicting(batch.tokens, batch.lengths)
@@ -108,12 +105,12 @@ def loss_step(ends: Decoder, carry: Carry, batch: Batch, positions: Any) -> tupl
     return divergences.sum() / positions, head_gradient(carry, (gradient / positions).astype(gradient.dtype))
 
 
-@partial(jax.jit, keep_unused=True)
+@step(keep_unused=True)
 def empty_gradients(arrays: Arrays) -> Arrays:
     return {path: jnp.zeros_like(array, jnp.float32) for path, array in arrays.items()}
 
 
-@partial(jax.jit, donate_argnames="totals")
+@step(donate_argnames="totals")
 def gradient_step(
     block: Block, arrays: Arrays, carry: Carry, extra: Extra, gradient: Carry, totals: Arrays
 ) -> tuple[Carry, Arrays]:
@@ -123,7 +120,7 @@ def gradient_step(
     return earlier, jax.tree.map(jnp.add, totals, own)
 
 
-@partial(jax.jit, donate_argnames="state")
+@step(donate_argnames="state")
 def update_step(state: BlockState, fixed: Fixed, totals: Arrays, rates: Rates) -> tuple[BlockState, Bool[Array, ""]]:
     """The new state, and whether the gradients were finite."""
     trained, rest = eqx.partition(state.masters, eqx.is_inexact_array)

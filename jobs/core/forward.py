@@ -22,6 +22,7 @@ from lalamo.utils.sharding import LogicalAxis, ShardingConfig
 
 from .attention import with_fused_attention
 from .experts import with_plain_experts
+from .steps import step
 
 _CHUNK_TOKENS = 512
 
@@ -145,7 +146,7 @@ class Network(NamedTuple):
         return hidden
 
 
-@jax.jit
+@step()
 def embed_step(ends: Decoder, tokens: Int[Array, "batch tokens"]) -> tuple[Carry, tuple[Extra, ...]]:
     config, keys = forward_config().embedding_forward_pass_config, keychain(ends.sharding_config)
     hidden = ends.embedding.embed(tokens, forward_pass_config=config, keychain=keys)
@@ -157,12 +158,12 @@ def embed_step(ends: Decoder, tokens: Int[Array, "batch tokens"]) -> tuple[Carry
     return Carry(hidden, {}), (*extras, None)
 
 
-@jax.jit
+@step()
 def block_step(block: Block, carry: Carry, extra: Extra) -> Carry:
     return block(carry, extra)
 
 
-@jax.jit
+@step()
 def backward_step(block: Block, carry: Carry, extra: Extra, gradient: Carry) -> Carry:
     """From the gradient of a block's result to that of its input."""
     return jax.vjp(lambda carry: block(carry, extra), carry)[1](gradient)[0]

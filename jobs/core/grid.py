@@ -1,13 +1,14 @@
 """The integer grid of a group of weights, and rounding groups to it."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+
+from .grid_kernel import WIDEST_GROUP, kernel_pass
 
 # A search narrows the min-max grid by between these numbers of its steps, and moves it by up to this many.
 _NARROWING = (-1.5, 3.5)
@@ -43,6 +44,9 @@ class Rounded(NamedTuple):
     def values(self) -> Float[Array, "*rows groups group_size"]:
         return (self.codes.astype(self.scales.dtype) - self.zero_points[..., None]) * self.scales[..., None]
 
+    def stored(self) -> "Rounded":
+        return Rounded(self.codes.astype(jnp.uint8), self.scales, self.zero_points.astype(jnp.uint8))
+
 
 def round_groups(groups: Float[Array, "*rows groups group_size"], grid: Grid) -> Rounded:
     """lalamo's min-max grid, widened to hold zero: a zero point cannot leave the range of the codes."""
@@ -55,11 +59,6 @@ def round_groups(groups: Float[Array, "*rows groups group_size"], grid: Grid) ->
         zero_points = jnp.clip(jnp.round(-low / scales), 0, grid.top)
     codes = jnp.clip(jnp.round(groups / scales[..., None] + zero_points[..., None]), 0, grid.top)
     return Rounded(codes, scales, zero_points)
-
-
-@partial(jax.jit, static_argnames="grid")
-def round_to_nearest(weights: Float[Array, "outputs inputs"], *, grid: Grid) -> Rounded:
-    return round_groups(weights.reshape(len(weights), -1, grid.group_size), grid)
 
 
 def _candidate_grids(groups: Float[Array, "*rows group_size"], grid: Grid, count: int) -> tuple[Array, Array]:
@@ -75,14 +74,26 @@ def _candidate_grids(groups: Float[Array, "*rows group_size"], grid: Grid, count
 
 
 def round_groups_in_metric(
-    groups: Float[Array, "*rows group_size"], lower: Float[Array, "*rows group_size group_size"], grid: Grid, count: int
+    groups: Float[Array, "*rows group_size"],
+    lower: Float[Array, "*rows group_size group_size"],
+    grid: Grid,
+    count: int,
+    kernels: str = "xla",
 ) -> Rounded:
     """Makes |error @ lower| small, by feeding each weight's error to those before it in its group.
 
     The grid has to be fixed before that, so the pass is run on `count` grids at once, and each group keeps its best.
     """
     scales, zero_points = _candidate_grids(groups, grid, count)
-    inverse = 1 / scales
+    run_pass = kernel_pass if kernels == "pallas" and grid.group_size <= WIDEST_GROUP else looped_pass
+    codes, cost = run_pass(groups, lower, scales, zero_points, grid.top)
+    best = jnp.arange(count) == cost.argmin(-1)[..., None]
+    codes, scales, zero_points = (jnp.where(best, array, 0).sum(-1) for array in (codes, scales, zero_points))
+    return Rounded(jnp.moveaxis(codes, 0, -1), scales, zero_points)
+
+
+def looped_pass(groups: Array, lower: Array, scales: Array, zero_points: Array, top: int) -> tuple[Array, Array]:
+    inverse, size = 1 / scales, groups.shape[-1]
     pivots = jnp.diagonal(lower, axis1=-2, axis2=-1)
     # By the weight that is rounded, and then by the weight that it feeds. The candidates go last, to be contiguous.
     spreading = jnp.moveaxis(lower / pivots[..., None, :], (-2, -1), (0, 1))[..., None]
@@ -91,13 +102,10 @@ def round_groups_in_metric(
     def round_column(state: tuple[Array, Array], column: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         (fed_back, cost), (index, weight, spread, pivot) = state, column
         target = weight + fed_back[index]
-        codes = jnp.clip(jnp.round(target * inverse + zero_points), 0, grid.top)
+        codes = jnp.clip(jnp.round(target * inverse + zero_points), 0, top)
         values = (codes - zero_points) * scales
         return (fed_back + (weight - values) * spread, cost + jnp.square((target - values) * pivot)), codes
 
-    start = jnp.zeros((grid.group_size, *scales.shape), groups.dtype), jnp.zeros_like(scales)
-    columns = jnp.arange(grid.group_size), weights, spreading, pivots
-    (_, cost), codes = jax.lax.scan(round_column, start, columns, reverse=True)
-    best = jnp.arange(count) == cost.argmin(-1)[..., None]
-    codes, scales, zero_points = (jnp.where(best, array, 0).sum(-1) for array in (codes, scales, zero_points))
-    return Rounded(jnp.moveaxis(codes, 0, -1), scales, zero_points)
+    start = jnp.zeros((size, *scales.shape), groups.dtype), jnp.zeros_like(scales)
+    (_, cost), codes = jax.lax.scan(round_column, start, (jnp.arange(size), weights, spreading, pivots), reverse=True)
+    return codes, cost

@@ -13,6 +13,7 @@ from lalamo.model_import.common import import_model
 from lalamo.model_import.model_configs import ForeignLMConfig
 from lalamo.model_import.origins import HuggingFaceOrigin, LocalOrigin
 from lalamo.model_registry import ModelRegistry
+from lalamo.modules import DecoderConfig
 from lalamo.utils.sharding import ShardingConfig
 
 from launcher.lane import LaneError
@@ -38,13 +39,23 @@ class _SnapshotOrigin(LocalOrigin):
 
 
 def download(pinned: str) -> Path:
+    return _snapshot(pinned, ["*.json", "*.safetensors", "*.jinja", "*.txt"])
+
+
+def download_config(pinned: str) -> Path:
+    repo, _, commit = pinned.partition("@")
+    known = huggingface_hub.try_to_load_from_cache(repo, "config.json", revision=commit or None)
+    return Path(known).parent if isinstance(known, str) else _snapshot(pinned, ["config.json"])
+
+
+def _snapshot(pinned: str, patterns: list[str]) -> Path:
     repo, _, commit = pinned.partition("@")
     try:
         return Path(
             huggingface_hub.snapshot_download(
                 repo,
                 revision=commit or None,
-                allow_patterns=["*.json", "*.safetensors", "*.jinja", "*.txt"],
+                allow_patterns=patterns,
                 ignore_patterns=["*/*", "consolidated*"],
             )
         )
@@ -75,6 +86,16 @@ def convert(folder: Path, repo: str | None, sharding: ShardingConfig) -> Languag
         model = import_model(spec, sharding_config=sharding).model
     assert isinstance(model, LanguageModel)
     return model
+
+
+def decoder_config(folder: Path, repo: str | None) -> DecoderConfig:
+    """As `convert` would give it, from config.json alone."""
+    if isinstance(known := ModelRegistry.build().repo_to_model.get(repo or ""), LanguageModelSpec):
+        return known.config_type.from_json(folder / "config.json").to_decoder_config({})
+    with tempfile.TemporaryDirectory() as scratch:
+        config = Path(scratch) / "config.json"
+        config.write_text(json.dumps(_with_older_keys(read_config(folder))))
+        return _config_type(config, repo or str(folder)).from_json(config).to_decoder_config({})
 
 
 def _with_older_keys(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What QAD trains, and the weights that it stands for. All is free of units, so one rate suits every layer."""
 
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, UInt32
 
 from .grid import Grid, Rounded
 from .rotation import BLOCK_SIZE, Signs, unrotate
+from .steps import step
 
 # Short of the whole interval, so that a gradient's noise alone moves no code at first.
 _SPREAD = 0.9
@@ -51,7 +52,7 @@ def _dropped_bits(grid: Grid) -> int:
     return jnp.finfo(jnp.float32).nmant - jnp.finfo(grid.scale_dtype).nmant
 
 
-@partial(jax.jit, static_argnames=("grid", "rates"))
+@step(static_argnames=("grid", "rates"))
 def initial_master(rounded: Rounded, signs: Signs, seed: Array, *, grid: Grid, rates: Rates) -> tuple[Master, Frozen]:
     """Puts each master weight at a random place in the interval that rounds to its code.
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import Array
 from lalamo.utils.sharding import LogicalAxis, ShardingConfig
+
+from .steps import current_rehearsal, hollow
 
 _LAYOUTS = {
     "replicated": ShardingConfig.replicated,
@@ -18,7 +21,7 @@ _LAYOUTS = {
 
 
 def device_sharding(parallel: str) -> ShardingConfig:
-    return _LAYOUTS[parallel](jax.devices())
+    return _LAYOUTS[parallel](rehearsal.devices if (rehearsal := current_rehearsal()) else jax.devices())
 
 
 @contextmanager
@@ -47,21 +50,31 @@ def batch_rows(sharding: ShardingConfig, batch_size: int) -> int:
     return batch_size + -batch_size % axis_size(sharding, LogicalAxis.BATCH)
 
 
-def put(array: np.ndarray, sharding: jax.sharding.Sharding) -> Array:
+def put(array: np.ndarray, sharding: jax.sharding.Sharding, dtype: Any = None) -> Array:
     """Every node has the whole array. `device_put` would send it between them to make sure."""
+    if rehearsal := current_rehearsal():
+        return rehearsal.hold(array.shape, dtype or array.dtype, sharding)
+    array = array.astype(dtype or array.dtype, copy=False)
     if sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
-def to_host(array: Array) -> np.ndarray:
-    return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
+def to_host(tree: Any) -> Any:
+    if current_rehearsal():
+        return jax.tree.map(lambda array: hollow(array.shape, array.dtype), tree)
+
+    def whole(array: Array) -> Any:
+        return array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True)
+
+    return jax.device_get(jax.tree.map(whole, tree))
 
 
 def put_batch(sharding: ShardingConfig, array: np.ndarray, rows: int) -> Array:
     """Pads with rows of zeros, which have length zero and so count for nothing."""
-    padded = np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1))
-    return put(padded, sharding.resolve_sharding((LogicalAxis.BATCH,) + (None,) * (array.ndim - 1)))
+    if rows > len(array):
+        array = np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1))
+    return put(array, sharding.resolve_sharding((LogicalAxis.BATCH,) + (None,) * (array.ndim - 1)))
 
 
 def put_replicated(sharding: ShardingConfig, array: np.ndarray) -> Array:

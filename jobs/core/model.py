@@ -140,4 +140,4 @@ def place(decoder: Decoder, sharding: ShardingConfig, without: Collection[LayerP
 
 def _put(array: np.ndarray, slot: jax.ShapeDtypeStruct, path: LayerPath) -> jax.Array:
     assert array.shape == slot.shape, f"{layer_name(path)} has shape {array.shape}, and its config says {slot.shape}"
-    return put(array.astype(slot.dtype, copy=False), slot.sharding)
+    return put(array, slot.sharding, slot.dtype)

@@ -69,16 +69,21 @@ def to_lalamo(quantized: Quantized, *, is_sharded: bool, layout: Layout = Layout
         )
 
 
-def from_lalamo(matrix: WeightMatrix) -> Quantized | None:
-    """None for a matrix that is not in a form that `to_lalamo` writes for a linear layer."""
-    signs = Signs(None, None)
+def is_ours(matrix: WeightMatrix) -> bool:
+    """Whether it is in a form that `to_lalamo` writes for a linear layer."""
     if isinstance(matrix, HybridMatrix):
         if matrix.spec != HybridSpec(matrix.spec.quantization_spec, None, BLOCK_SIZE) or not matrix.incoherence_signs:
-            return None
-        stored = matrix.incoherence_signs
-        signs, matrix = Signs(np.asarray(stored.output_signs), np.asarray(stored.input_signs)), matrix.quantized
-    if not isinstance(matrix, IntMatrixForInference) or matrix.spec.layout != Layout.OUTPUT_INPUT:
+            return False
+        matrix = matrix.quantized
+    return isinstance(matrix, IntMatrixForInference) and matrix.spec.layout == Layout.OUTPUT_INPUT
+
+
+def from_lalamo(matrix: Any) -> Quantized | None:
+    if not is_ours(matrix):
         return None
+    signs = Signs(None, None)
+    if stored := getattr(matrix, "incoherence_signs", None):
+        signs, matrix = Signs(np.asarray(stored.output_signs), np.asarray(stored.input_signs)), matrix.quantized
     grid = Grid(matrix.spec.bits, matrix.spec.group_size, matrix.spec.is_symmetric, matrix.scales.dtype.name)
     scales: Any = np.asarray(matrix.scales).astype(np.float32)
     if matrix.packed_zero_points is None:

@@ -13,16 +13,18 @@ from jaxtyping import Array, Float
 from launcher.lane import LaneError
 
 from .grid import Grid, Rounded, round_groups
+from .mesh import to_host
 from .rotation import Signs, rotate
 from .rounding import Feedback, feedback_matrix, round_with_feedback
 from .sketch import Factors
+from .steps import step
 from .symmetric import from_triangle
 
 _DAMPING_TRIES = 6
 _SMALLEST_RETRY_DAMPING = 1e-3
 
 # Tuning Triton's float32 products takes twenty times as long as the rest of the compilation, and they run no faster.
-_jit: Any = partial(jax.jit, compiler_options={"xla_gpu_enable_triton_gemm": False})
+_rounding_step = partial(step, compiler_options={"xla_gpu_enable_triton_gemm": False})
 
 
 class Matrix(NamedTuple):
@@ -39,20 +41,22 @@ class Method:
     # With none, a group is rounded whole, as lalamo does.
     candidates: int = 0
     reorder: bool = False
+    kernels: str = "xla"
 
 
-@partial(_jit, static_argnames="grid")
+@_rounding_step(static_argnames="grid")
 def nearest_step(weights: Float[Array, "outputs inputs"], signs: Signs, *, grid: Grid) -> Rounded:
-    return round_groups(rotate(weights.astype(jnp.float32), signs).reshape(len(weights), -1, grid.group_size), grid)
+    groups = rotate(weights.astype(jnp.float32), signs).reshape(len(weights), -1, grid.group_size)
+    return round_groups(groups, grid).stored()
 
 
-@partial(_jit, static_argnames=("block_size", "reorder"))
+@_rounding_step(static_argnames=("block_size", "reorder"))
 def factor_step(triangle: Array, signs: Array | None, damping: Any, *, block_size: int, reorder: bool) -> Feedback:
     factor = rotate(from_triangle(triangle), Signs(signs, signs))
     return feedback_matrix(factor, damping, block_size=block_size, reorder=reorder)
 
 
-@partial(_jit, static_argnames=("grid", "candidates"))
+@_rounding_step(static_argnames=("grid", "candidates", "kernels"))
 def round_step(
     weights: Float[Array, "batch outputs inputs"],
     signs: Signs,
@@ -61,19 +65,21 @@ def round_step(
     *,
     grid: Grid,
     candidates: int,
+    kernels: str = "xla",
 ) -> Rounded:
     def round_one(weights: Array, inputs: Feedback, outputs: Feedback | None) -> Rounded:
-        return round_with_feedback(rotate(weights.astype(jnp.float32), signs), inputs, outputs, grid, candidates)
+        rotated = rotate(weights.astype(jnp.float32), signs)
+        return round_with_feedback(rotated, inputs, outputs, grid, candidates, kernels)
 
     return jax.vmap(round_one)(weights, inputs, outputs)
 
 
-@partial(jax.jit, static_argnames="count")
+@step(static_argnames="count")
 def _repeat(tree: Any, count: int) -> Any:
     return jax.tree.map(lambda array: jnp.broadcast_to(array, (count, *array.shape)), tree)
 
 
-@partial(jax.jit, donate_argnames="stack")
+@step(donate_argnames="stack")
 def _store(stack: Any, index: Any, tree: Any) -> Any:
     return jax.tree.map(lambda arrays, array: jax.lax.dynamic_update_index_in_dim(arrays, array, index, 0), stack, tree)
 
@@ -88,8 +94,7 @@ def quantize_batch(
 ) -> list[Rounded]:
     """On the device of the current mesh. A short batch is filled with its first matrix, to compile nothing new."""
     if matrices[0].factors is None:
-        results = [jax.device_get(nearest_step(matrix.weights, signs, grid=grid)) for matrix in matrices]
-        results = [rounded._replace(codes=rounded.codes.astype(np.uint8)) for rounded in results]
+        results = [to_host(nearest_step(matrix.weights, signs, grid=grid)) for matrix in matrices]
     else:
         stack = None
         for index, (name, weights, factors) in enumerate(matrices):
@@ -99,9 +104,10 @@ def quantize_batch(
                 (factors.output, signs.output, 1, method.output_damping),
             )
             one = weights, *(None if side[0] is None else _factor(name, *side, method.reorder, warn) for side in sides)
-            stack = _repeat(one, batch_size) if stack is None else _store(stack, index, one)
+            stack = _repeat(one, count=batch_size) if stack is None else _store(stack, index, one)
         assert stack is not None
-        rounded = jax.device_get(round_step(stack[0], signs, *stack[1:], grid=grid, candidates=method.candidates))
+        options = {"grid": grid, "candidates": method.candidates, "kernels": method.kernels}
+        rounded = to_host(round_step(stack[0], signs, *stack[1:], **options))
         results = [Rounded(*(array[index] for array in rounded)) for index in range(len(matrices))]
     for matrix, result in zip(matrices, results, strict=True):
         if not np.isfinite(result.scales).all():
@@ -115,7 +121,7 @@ def _factor(
     damping = asked
     for _ in range(_DAMPING_TRIES):
         feedback = factor_step(triangle, signs, damping, block_size=block_size, reorder=reorder)
-        if feedback.exists:
+        if to_host(feedback.exists):
             if damping > asked:
                 warn(f"{name} needed damping {damping:g} for its Cholesky factor.")
             return feedback

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-BLOCK_SIZE: Final = 32
+from ..inputs.formats import ROTATION_BLOCK
+
+BLOCK_SIZE: Final = ROTATION_BLOCK
 
 
 @cache

@@ -53,7 +53,12 @@ def feedback_matrix(
 
 
 def round_with_feedback(
-    weights: Float[Array, "outputs inputs"], inputs: Feedback, outputs: Feedback | None, grid: Grid, candidates: int
+    weights: Float[Array, "outputs inputs"],
+    inputs: Feedback,
+    outputs: Feedback | None,
+    grid: Grid,
+    candidates: int,
+    kernels: str = "xla",
 ) -> Rounded:
     """The fixed point of Wq = Q(W + D U_I^T + U_O A), where D = W - Wq and A = D (I + U_I^T).
 
@@ -62,7 +67,9 @@ def round_with_feedback(
     """
 
     def quantize(groups: Array, within: Array) -> Rounded:
-        return round_groups_in_metric(groups, within, grid, candidates) if candidates else round_groups(groups, grid)
+        if not candidates:
+            return round_groups(groups, grid)
+        return round_groups_in_metric(groups, within, grid, candidates, kernels)
 
     weights = weights[:, inputs.order]
     with jax.default_matmul_precision("highest"):
@@ -84,10 +91,6 @@ def _in_bands(array: Array, rows: int) -> Array:
     return jnp.pad(array, ((0, -len(array) % rows), (0, 0))).reshape(-1, rows, array.shape[1])
 
 
-def _stored(rounded: Rounded) -> Rounded:
-    return Rounded(rounded.codes.astype(jnp.uint8), rounded.scales, rounded.zero_points.astype(jnp.uint8))
-
-
 def _round_rows(weights: Array, inputs: Feedback, quantize: _Quantize) -> Rounded:
     """Rows that do not depend on each other go together, a column of groups at a time."""
     groups, group_size, _ = inputs.within.shape
@@ -97,7 +100,7 @@ def _round_rows(weights: Array, inputs: Feedback, quantize: _Quantize) -> Rounde
             first, from_right, within = column
             original = jax.lax.dynamic_slice_in_dim(band, first, group_size, axis=1)
             rounded = quantize(original + errors @ from_right.T, within[None])
-            return jax.lax.dynamic_update_slice_in_dim(errors, original - rounded.values(), first, 1), _stored(rounded)
+            return jax.lax.dynamic_update_slice_in_dim(errors, original - rounded.values(), first, 1), rounded.stored()
 
         columns = jnp.arange(groups) * group_size, inputs.between.reshape(groups, group_size, -1), inputs.within
         _, rounded = jax.lax.scan(round_column, jnp.zeros_like(band), columns, reverse=True)
@@ -192,7 +195,7 @@ def _sweep(
         error = original - rounded.values()
         held = jnp.pad((held + jnp.einsum("gc,gcx->gx", error, to_left))[1:], ((0, 1), (0, 0)))
         spread = jax.lax.dynamic_update_index_in_dim(spread, error + sideways, index, axis=1)
-        return (held, spread), (error, _stored(rounded))
+        return (held, spread), (error, rounded.stored())
 
     steps = len(from_below)
     start = jnp.zeros((groups, len(from_right)), weights.dtype), jnp.zeros((groups, steps, group_size), weights.dtype)

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+# Rows to have in memory at once, where all are read.
+READ_ROWS = 256
+
 
 @dataclass(frozen=True)
 class Sequences:

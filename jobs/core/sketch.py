@@ -21,6 +21,7 @@ from .forward import (
     predicting,
 )
 from .model import linear_layers
+from .steps import step
 from .symmetric import Panels, add_products, of_unit_norm, quadratic_form, zero_panels
 from .taps import Taps, tapped_backward
 
@@ -69,7 +70,7 @@ def probe_keys(samples: Int[Array, "batch tokens"], positions: Int[Array, "batch
     return jax.vmap(jax.vmap(key))(samples, positions)
 
 
-@partial(jax.jit, static_argnames="labels")
+@step(static_argnames="labels")
 def fisher_step(
     ends: Decoder, carry: Carry, lengths: Int[Array, " batch"], samples: Int[Array, " batch"], seed: Any, *, labels: str
 ) -> Carry:
@@ -86,7 +87,7 @@ def fisher_step(
 
 
 # Without its argument the result would be on no mesh, and the step would compile twice.
-@partial(jax.jit, static_argnames="widest_output", keep_unused=True)
+@step(static_argnames="widest_output", keep_unused=True)
 def empty_sums(block: Block, *, widest_output: float) -> Sums:
     def factors(matrix: Any) -> Factors:
         *experts, outputs, inputs = matrix.shape
@@ -96,12 +97,12 @@ def empty_sums(block: Block, *, widest_output: float) -> Sums:
     return {path: factors(matrix) for path, matrix in linear_layers(block.module).items()}
 
 
-@partial(jax.jit, keep_unused=True)
+@step(keep_unused=True)
 def empty_head_sums(ends: Decoder) -> Panels:
     return zero_panels((), ends.embedding.model_dim, ends.sharding_config)
 
 
-@partial(jax.jit, donate_argnames="sums")
+@step(donate_argnames="sums")
 def head_sketch_step(sums: Panels, hidden: Array, lengths: Int[Array, " batch"]) -> Panels:
     return _add_inputs(sums, hidden, lengths)
 
@@ -110,7 +111,7 @@ def _sums_inputs(factors: Factors, kind: Pass) -> bool:
     return kind == Pass.WEIGHTED_INPUTS or factors.output is None
 
 
-@partial(jax.jit, static_argnames="kind", donate_argnames="sums")
+@step(static_argnames="kind", donate_argnames="sums")
 def begin_iteration(sums: Sums, *, kind: Pass) -> Sums:
     """Empties the side that a pass of Sketch A sums, and scales the other."""
 
@@ -123,7 +124,7 @@ def begin_iteration(sums: Sums, *, kind: Pass) -> Sums:
     return {path: begin(factors) for path, factors in sums.items()}
 
 
-@partial(jax.jit, static_argnames="kind", donate_argnames="sums")
+@step(static_argnames="kind", donate_argnames="sums")
 def sketch_step(
     block: Block, carry: Carry, extra: Extra, gradient: Carry | None, sums: Sums, lengths: Array, *, kind: Pass
 ) -> tuple[Carry | None, Sums]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ from lalamo.modules.transformer_layer import TransformerLayer
 from .forward import Block, Extra, Network, activation_dtype, embed_step, log_probabilities, map_chunks
 from .mesh import batch_rows, put_batch, to_host
 from .sequences import Sequences
+from .steps import step
 
 
 class Targets(NamedTuple):
@@ -36,19 +36,19 @@ def _top(log_probs: Float[Array, "batch tokens vocabulary"], top_k: int) -> Targ
     return Targets(top_ids, top_log_probs, jnp.maximum(1 - jnp.exp(top_log_probs).sum(-1), 0))
 
 
-@partial(jax.jit, static_argnames="top_k")
+@step(static_argnames="top_k")
 def target_step(ends: Decoder, hidden: Float[Array, "batch tokens channels"], *, top_k: int) -> Targets:
     return map_chunks(lambda hidden: _top(log_probabilities(ends, hidden), top_k), hidden)
 
 
-@partial(jax.jit, static_argnames=("rows", "capacity"), keep_unused=True)
+@step(static_argnames=("rows", "capacity"), keep_unused=True)
 def empty_cache(block: Block, *, rows: int, capacity: int) -> Any:
     if not isinstance(block.module, TransformerLayer) or block.shares_from is not None:
         return None
     return block.module.init_static_state(rows, capacity, activation_dtype())
 
 
-@partial(jax.jit, donate_argnames="cache")
+@step(donate_argnames="cache")
 def decode_step(
     block: Block, hidden: Array, positions: Int[Array, "batch 1"], extra: Extra, cache: Any, borrowed: Any
 ) -> tuple[Array, Any]:
@@ -97,13 +97,13 @@ def roll_out(
             break
         column = tokens[:, position : position + 1]
         given = (put_batch(sharding, array, rows) for array in (column, np.full_like(column, position)))
-        step = target_step(network.ends, _decode(network, caches, *given), top_k=sampling.top_k)
-        step = Targets(*(to_host(array)[: len(batch)] for array in step))
-        steps.append(step)
+        top = target_step(network.ends, _decode(network, caches, *given), top_k=sampling.top_k)
+        top = Targets(*(to_host(array)[: len(batch)] for array in top))
+        steps.append(top)
         for row in np.flatnonzero(writing & (lengths == position + 1)):
-            log_probs = step.top_log_probs[row, 0]
+            log_probs = top.top_log_probs[row, 0]
             noise = sampling.temperature * generators[row].gumbel(size=len(log_probs))
-            tokens[row, position + 1] = step.top_ids[row, 0, np.argmax(log_probs + noise)]
+            tokens[row, position + 1] = top.top_ids[row, 0, np.argmax(log_probs + noise)]
             lengths[row] += 1
             writing[row] = tokens[row, position + 1] not in stop_ids
         advance(position + 1)

@@ -1,7 +1,7 @@
 """A quantized model in training: setting it up on the devices, stepping it, and reading it back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +35,7 @@ from .forward import LayerPath, Network
 from .masters import FrozenNorm, Rates, initial_master
 from .mesh import batch_rows, on_host, put, put_batch, put_replicated, to_host
 from .model import linear_layers, on_devices, with_layers
-from .packing import from_lalamo, to_lalamo
+from .packing import Quantized, from_lalamo, is_ours, to_lalamo
 
 # Each block's matrices and norms as they would be stored, on the host.
 type Snapshot = list[dict[LayerPath, Any]]
@@ -52,9 +52,7 @@ def batch_samples(step: int, batch_size: int, samples: int, seed: int) -> np.nda
     )
 
 
-def _placed_matrix(matrix: Any, sharding: ShardingConfig, rates: Rates, seed: Any) -> tuple[Any, Any]:
-    quantized = from_lalamo(matrix)
-    assert quantized is not None
+def _placed_matrix(matrix: Any, quantized: Any, sharding: ShardingConfig, rates: Rates, seed: Any) -> tuple[Any, Any]:
     leading = Layout.OUTPUT_INPUT.weight_partition(matrix.ndim - 2, is_sharded=matrix.is_sharded)[0]
 
     def placed(array: np.ndarray) -> jax.Array:
@@ -65,9 +63,18 @@ def _placed_matrix(matrix: Any, sharding: ShardingConfig, rates: Rates, seed: An
 
 
 class Trainer:
-    def __init__(self, model: LanguageModel, context: Context, rates: Rates, microbatch_size: int, seed: int) -> None:
-        self._model, self._microbatch_size = model, microbatch_size
-        matrices = {path: each for path, each in linear_layers(model.decoder).items() if from_lalamo(each)}
+    def __init__(
+        self,
+        model: LanguageModel,
+        context: Context,
+        rates: Rates,
+        microbatch_size: int,
+        seed: int,
+        starts: Mapping[LayerPath, Quantized] | None = None,
+    ) -> None:
+        """`starts` stands in for the integer matrices of a model that has yet to be quantized."""
+        self._model, self._microbatch_size, starts = model, microbatch_size, starts or {}
+        matrices = {path for path, each in linear_layers(model.decoder).items() if path in starts or is_ours(each)}
         if not matrices:
             raise LaneError("this model has no integer layers. Give the output of a quantize step.", key="model")
         self._network = on_devices(model, context, without=matrices)
@@ -77,8 +84,9 @@ class Trainer:
         for index, block in enumerate(Network.of(model.decoder).blocks):
             found = {}
             for number, (path, matrix) in enumerate(linear_layers(block.module).items()):
-                if (*self._network.block_path(index), *path) in matrices:
-                    found[*path, ".weights"] = _placed_matrix(matrix, sharding, rates, [seed, index, number])
+                if (whole := (*self._network.block_path(index), *path)) in matrices:
+                    start = starts.get(whole) or from_lalamo(matrix)
+                    found[*path, ".weights"] = _placed_matrix(matrix, start, sharding, rates, [seed, index, number])
             for path, norm in select_nodes_of_type(Normalization, block.module):
                 if rates.norms and norm.scales is not None:
                     scales = np.asarray(norm.scales, np.float32)
@@ -126,20 +134,20 @@ class Trainer:
                 self.state[index], were_finite = update_step(self.state[index], fixed, totals, rates)
                 self._arrays[index] = dense_step(self.state[index].masters, fixed)
                 finite.append(were_finite)
-        return float(sum(jax.device_get(losses))) if all(jax.device_get(finite)) else math.nan
+        return float(sum(to_host(losses))) if all(to_host(finite)) else math.nan
 
     def validate(self, dataset: Dataset, samples: Sequence[int]) -> float:
         student, total, count = self._student(), 0.0, 0
         rows = batch_rows(student.sharding, self._microbatch_size)
         for first in range(0, len(samples), rows):
             (batch,), positions = self._microbatches(dataset, samples[first : first + rows])
-            total += float(validation_step(student.ends, student.hidden_states(batch.tokens), batch))
+            total += float(to_host(validation_step(student.ends, student.hidden_states(batch.tokens), batch)))
             count += positions
         return total / count
 
     def snapshot(self) -> Snapshot:
-        stored = (stored_step(state.masters, fixed) for state, fixed in zip(self.state, self._fixed, strict=True))
-        return [jax.tree.map(to_host, block) for block in stored]
+        blocks = zip(self.state, self._fixed, strict=True)
+        return [to_host(stored_step(state.masters, fixed)) for state, fixed in blocks]
 
     def model(self, snapshot: Snapshot) -> LanguageModel:
         stored = {

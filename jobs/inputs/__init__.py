@@ -4,3 +4,4 @@
 PACKAGES = ("lalamo", "jax", "tokenizers", "safetensors")
 
 SKETCH_FOLDER = "sketch"
+HUB_TIMEOUT_SECONDS = 20

@@ -11,7 +11,8 @@ from pathlib import Path, PurePath
 
 from launcher.lane import LaneError, setting
 
-from .text import KINDS, is_compressed, kind_of, read_records, read_text
+from . import HUB_TIMEOUT_SECONDS
+from .text import KINDS, Chat, is_compressed, kind_of, read_records, read_text
 
 type Source = Path | str
 
@@ -34,7 +35,6 @@ DATASET_RECORD = "dataset.json"
 _BUILTIN = {f"builtin:{name}": Path(__file__).with_name(f"{name}.jsonl") for name in ("prompts", "heldout")}
 _HUB_DATA = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[^/\s]+))?(/(?P<files>.*))?")
 _NOT_DATA = re.compile(r"(^|/)(\.|readme|license|dataset_info|state\.json)", re.I)
-_HUB_TIMEOUT_SECONDS = 20
 _CHECKED_RECORDS = 1000
 
 
@@ -60,6 +60,19 @@ def check_data(data: Data, key: str, samples: int) -> Data:
     if not checked:
         raise LaneError("the list is empty. Name a source in it.", key=key)
     return checked if isinstance(data, tuple) else checked[0].source
+
+
+def may_have_prompts(data: Data) -> bool:
+    """Whether the model may have answers to write. It errs towards yes."""
+
+    def of(share: Share) -> bool:
+        if not _is_local(share.source):
+            return isinstance(share.source, str)
+        paths = [path for path in files(share.source) if kind_of(path) != "text"]
+        records = (record for path in paths for record in islice(read_records(path, share.column), _CHECKED_RECORDS))
+        return any(isinstance(record, Chat) and record.answer is None for record in records)
+
+    return any(map(of, shares(data)))
 
 
 def check_amount(data: Data, samples: int, tokens: int) -> None:
@@ -149,7 +162,7 @@ def _hub_files(source: str) -> tuple[str, list[str]]:
     match = _HUB_DATA.fullmatch(source)
     assert match is not None
     try:
-        found = hub.HfApi().dataset_info(match["repo"], revision=match["revision"], timeout=_HUB_TIMEOUT_SECONDS)
+        found = hub.HfApi().dataset_info(match["repo"], revision=match["revision"], timeout=HUB_TIMEOUT_SECONDS)
     except Exception as error:  # The type of a network error depends on the hub client's version.
         raise LaneError(
             f"the hub does not give the data set {match['repo']} ({str(error).splitlines()[0]}). Check the spelling "

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from launcher.lane import LaneError, setting
 
 UNQUANTIZED = 16
-ROTATION_BLOCK = 32
+ROTATION_BLOCK: Final = 32
 
 
 @dataclass(frozen=True, kw_only=True)

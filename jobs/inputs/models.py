@@ -7,7 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from launcher.lane import LaneError
+from launcher.lane import LaneError, Rehearsal, Unknowable
+
+from . import HUB_TIMEOUT_SECONDS
 
 type ModelSource = Path | str
 
@@ -15,7 +17,6 @@ MODEL_HELP = "a hub id (`owner/name[@revision]`), a Hugging Face folder, a lalam
 
 _HUB_ID = re.compile(r"(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>\S+))?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_HUB_TIMEOUT_SECONDS = 20
 
 
 def model_folder(path: Path) -> Path:
@@ -38,10 +39,22 @@ def is_lalamo_folder(folder: Path) -> bool:
     return "token_codec_config" in read_config(folder)
 
 
-def original_config(source: Any, origin: Callable[[Path], Any]) -> dict[str, Any]:
-    """The config.json of a model, or of the one that earlier steps make it from. Empty if there is no telling yet."""
+def original_model(source: Any, origin: Callable[[Path], Any]) -> Any:
+    """A model that exists, from which earlier steps make this one. None if there is no telling."""
     while isinstance(source, Path) and not source.exists():
         source = getattr(origin(source), "model", None)
+    return source
+
+
+def rehearsed_model(source: ModelSource, rehearsal: Rehearsal) -> ModelSource:
+    if (found := original_model(source, rehearsal.origin)) is None:
+        raise Unknowable("its model has yet to be made, by a step that does not name one")
+    return found
+
+
+def original_config(source: Any, origin: Callable[[Path], Any]) -> dict[str, Any]:
+    """The config.json of a model, or of the one that earlier steps make it from. Empty if there is no telling yet."""
+    source = original_model(source, origin)
     if isinstance(source, str) and (match := _HUB_ID.fullmatch(source)):
         import huggingface_hub as hub
 
@@ -54,7 +67,7 @@ def pin_model(source: ModelSource, key: str) -> ModelSource:
     """Checks a folder, or resolves a hub id to `owner/name@commit` so that the cache follows the revision."""
     if isinstance(source, Path):
         if source.exists():
-            _check_folder(model_folder(source), key)
+            read_config(model_folder(source), key)
         return source
     match = _HUB_ID.fullmatch(source)
     if match is None:
@@ -63,11 +76,13 @@ def pin_model(source: ModelSource, key: str) -> ModelSource:
     return f"{repo}@{revision if _COMMIT.fullmatch(revision) else _resolve_commit(repo, revision, key)}"
 
 
-def _check_folder(folder: Path, key: str) -> None:
-    read_config(folder, key)
-    for pattern in ("*.safetensors", "tokenizer.json"):
-        if not any(folder.glob(pattern)):
-            raise LaneError(f"{folder} has no {pattern}. Save the model and its tokenizer there.", key=key)
+def require_weights(settings: Any) -> None:
+    """A rehearsal does without them."""
+    for key in ("model", "original"):
+        if isinstance(source := getattr(settings, key, None), Path) and source.exists():
+            for pattern in ("*.safetensors", "tokenizer.json"):
+                if not any((folder := model_folder(source)).glob(pattern)):
+                    raise LaneError(f"{folder} has no {pattern}. Save the model and its tokenizer there.", key=key)
 
 
 _commits: dict[tuple[str, str], str] = {}
@@ -86,7 +101,7 @@ def _ask_hub(repo: str, revision: str, key: str) -> str:
 
     try:
         url = hub.hf_hub_url(repo, "config.json", revision=revision)
-        commit = str(hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS).commit_hash)
+        commit = str(hub.get_hf_file_metadata(url, timeout=HUB_TIMEOUT_SECONDS).commit_hash)
         # Only a download by name records what the name stands for, which is needed when the hub is out of reach.
         if commit not in str(hub.try_to_load_from_cache(repo, "config.json", revision=revision)):
             hub.hf_hub_download(repo, "config.json", revision=revision)

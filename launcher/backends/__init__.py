@@ -14,6 +14,7 @@ from ..errors import BadValue, LaunchError, suggest
 from ..hardware.target import Target
 from ..plugins import BACKENDS, installed, load
 from ..spec.schema import Resources, Task
+from ..store.costs import read_prices
 from ..store.files import try_lock
 from ..store.records import Cause, TaskStatus
 from ..store.runs import Run
@@ -50,6 +51,8 @@ class Backend(ABC):
     def __init__(self, name: str, settings: Any) -> None:
         self.name = name
         self.settings = settings
+        # For an hour, by card and for "cpu".
+        self.prices: dict[str, float] = {}
 
     def inherited(self) -> Mapping[str, str]:
         """The environment that a job gets from the submitter."""
@@ -57,6 +60,10 @@ class Backend(ABC):
 
     def has_secret(self, name: str) -> bool:
         return bool(os.environ.get(name))
+
+    def offered_cards(self) -> list[str]:
+        """The names that `--gpu auto` chooses from."""
+        return []
 
     @abstractmethod
     def target(self, resources: Resources) -> Target:
@@ -101,7 +108,11 @@ def choose_backend(name: str) -> Backend:
         kind = settings.pop("backend", name)
         if not isinstance(kind, str) or kind not in installed(BACKENDS):
             raise BadValue(("sites", name, "backend"), f"name a backend. {suggest(str(kind), installed(BACKENDS))}")
-        return _build(kind, settings, name)
+        prices = read_prices(settings.pop("prices", None), ("sites", name, "prices"))
+        backend = _build(kind, settings, name)
+    with site.section("prices") as given:
+        backend.prices = read_prices(given, ("prices",)) | prices
+    return backend
 
 
 def backend_of(run: Run) -> Backend:

@@ -4,14 +4,19 @@ import json
 import sys
 import time
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from ..errors import BadValue
-from ..lane import Context, LaneError
+from ..hardware.memory import MIB
+from ..lane import Context, Lane, LaneError
 from ..plugins import load_lane
 from ..store.files import write_json
 from ..typed import structure, unstructure
-from .protocol import METRICS_FILE, WARNINGS_FILE, LaneCall, Progress
+from .curves import CurveWriter
+from .fitting import AUTO, Fitting, automatic, bottom, ladder_of, top
+from .protocol import METRICS_FILE, WARNINGS_FILE, LaneCall, Progress, Usage
 
 _SECONDS_BETWEEN_WRITES = 0.2
 
@@ -39,13 +44,46 @@ class _ProgressFile:
             self._written = now
 
 
+def _fitted(lane: Lane[Any], settings: Any, context: Context, call: LaneCall) -> tuple[Any, Usage]:
+    ladder = ladder_of(lane, settings, call.too_large)
+    allowed = automatic(ladder, settings)
+    rung = top(allowed)
+    if lane.rehearse and rung != bottom(allowed):
+        context.progress("fitting the memory", 0, 0)
+        fitting = Fitting(
+            lane=lane,
+            settings=settings,
+            context=context,
+            devices=lambda: import_module("jax").devices(),
+        )
+        rung = fitting.first_that_fits(allowed) or bottom(allowed)
+    described = ", ".join(f"{name}={value}" for name, value in rung.items())
+    if call.too_large:
+        context.warn(f"it ran out of memory, and went on with {described}.")
+    elif any(getattr(settings, name) == AUTO for name in rung):
+        print(f"chose {described}")
+    return replace(settings, **rung), Usage(rung=rung, can_lower=rung != bottom(ladder))
+
+
+def _device_peak_mib() -> int | None:
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    if bridge is None or not bridge.backends_are_initialized():
+        return None
+    peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in bridge.local_devices()]
+    return round(max(peaks) / MIB) or None
+
+
 def run_lane(call: LaneCall) -> int:
-    output = Path(call.output)
+    output, is_first = Path(call.output), call.node.index == 0
 
     def warn(message: str) -> None:
         print(f"warning: {message}", file=sys.stderr)
         with (output / WARNINGS_FILE).open("a") as file:
             print(" ".join(message.split()), file=file)
+
+    def record(usage: Usage) -> None:
+        if is_first and call.usage_file:
+            write_json(Path(call.usage_file), unstructure(usage))
 
     context = Context(
         output=output,
@@ -53,12 +91,14 @@ def run_lane(call: LaneCall) -> int:
         node=call.node,
         parallel=call.parallel,
         attention=call.attention,
+        kernels=call.kernels,
+        memory_bytes=call.memory_bytes,
         attempt=call.attempt,
-        progress=_ProgressFile(Path(call.progress_file)),
-        warn=warn,
+        warn=lambda _: None,
     )
-    if call.node.index > 0:
-        context = replace(context, progress=lambda *_: None, warn=lambda _: None)
+    curves = CurveWriter(output)
+    if is_first:
+        context = replace(context, progress=_ProgressFile(Path(call.progress_file)), warn=warn, log=curves)
     lane, key = load_lane(call.lane), ("steps", call.step, "with")
     try:
         settings = structure(lane.settings, call.settings, key)
@@ -66,14 +106,19 @@ def run_lane(call: LaneCall) -> int:
             assert lane.merge is not None
             metrics = lane.merge(settings, [Path(folder) for folder in call.merges], context)
         else:
+            settings, usage = _fitted(lane, settings, context, call)
+            record(usage)
             metrics = lane.run(settings, context)
+            record(replace(usage, device_mib=_device_peak_mib()))
     except LaneError as error:
         print(f"error: {BadValue((*key, error.key) if error.key else key[:2], str(error))}", file=sys.stderr)
         return 1
     except BadValue as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    if call.node.index == 0:
+    finally:
+        curves.close()
+    if is_first:
         (output / METRICS_FILE).write_text(json.dumps(dict(metrics or {}), default=float))
     return 0
 

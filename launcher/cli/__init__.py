@@ -11,7 +11,21 @@ import click
 
 from ..errors import LaunchError, suggest
 
-_VERBS = ("run", "exec", "plan", "status", "logs", "cancel", "resume", "fetch", "devices", "rules", "lanes", "doctor")
+_VERBS = (
+    "run",
+    "exec",
+    "plan",
+    "check",
+    "status",
+    "logs",
+    "cancel",
+    "resume",
+    "fetch",
+    "devices",
+    "rules",
+    "lanes",
+    "doctor",
+)
 _INTERRUPTED = 130
 
 

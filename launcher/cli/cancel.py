@@ -3,7 +3,7 @@ import click
 from ..store.home import Home
 from ..store.runs import Run
 from .options import json_option, run_argument
-from .report import report
+from .summary import report
 from .text import say
 from .view import RunView
 from .watch import pauses

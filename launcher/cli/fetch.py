@@ -5,7 +5,7 @@ import click
 
 from ..errors import LaunchError
 from .options import chosen_tasks, json_option, run_argument, task_argument
-from .report import describe_task
+from .summary import describe_task
 from .text import label, print_json, say, table
 from .view import RunView
 

@@ -5,7 +5,7 @@ import click
 
 from ..store.logs import tail
 from .options import chosen_tasks, json_option, run_argument, task_argument
-from .report import describe_task
+from .summary import describe_task
 from .text import label, print_json, say
 from .view import RunView
 from .watch import pauses

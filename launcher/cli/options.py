@@ -41,6 +41,26 @@ def _parse_gpu(context: click.Context, parameter: click.Parameter, text: str | N
         raise LaunchError(f"--gpu: {error}") from None
 
 
+def _parse_gpus(context: click.Context, parameter: click.Parameter, text: str | None) -> list[GpuRequest | None]:
+    return [] if text is None else [_parse_gpu(context, parameter, part) for part in text.split(",")]
+
+
+def _parse_cost(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    if text is not None and not (re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text) and float(text)):
+        raise LaunchError(f"--max-cost: {text!r} is not a number above zero. Write it as 12.50, with no currency.")
+    return None if text is None else float(text)
+
+
+cost_option = click.option(
+    "--max-cost", metavar="AMOUNT", callback=_parse_cost, help="Stop at this cost, by the site's prices."
+)
+_gpus_option = click.option(
+    "--gpu",
+    "gpus",
+    metavar="CARD[:N]",
+    callback=_parse_gpus,
+    help="The card, such as t4, h100:2, any or none. Of a list, or with auto, the cheapest that fits.",
+)
 _gpu_option = click.option(
     "--gpu", metavar="CARD[:N]", callback=_parse_gpu, help="The card, such as t4, h100:2, any or none."
 )
@@ -56,7 +76,7 @@ def _all_of(*decorators: Callable[..., Any]) -> Callable[..., Any]:
 job_arguments = _all_of(
     click.argument("spec", type=click.Path(path_type=Path)),
     click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1),
-    _gpu_option,
+    _gpus_option,
     _parallel_option,
     click.option(
         "--on", "backend", metavar="WHERE", default="local", show_default=True, help="local, slurm, modal or a site."

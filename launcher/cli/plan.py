@@ -7,8 +7,8 @@ import click
 from ..backends import choose_backend
 from .changes import plan_document, plan_lines, warn
 from .options import job_arguments, json_option
-from .planning import PlannedTask, backend_notes, plan_spec, raise_refusal
-from .report import describe_task
+from .planning import PlannedTask, backend_notes, plan_on_chosen_card, raise_refusal
+from .summary import describe_task
 from .text import label, print_json, say, table
 
 
@@ -21,7 +21,7 @@ def plan(spec: Path, backend: str, as_json: bool, **choices: Any) -> None:
     Example: launch plan configs/qad.yaml --gpu t4
     """
     chosen = choose_backend(backend)
-    job = plan_spec(spec, backend=chosen, **choices)
+    job, _ = plan_on_chosen_card(spec, backend=chosen, **choices)
     raise_refusal(job.tasks, need_hardware=False)
     for problem in dict.fromkeys(planned.unavailable for planned in job.tasks if planned.unavailable):
         say(f"note: `launch run` would refuse: {problem}")

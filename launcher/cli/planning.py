@@ -11,7 +11,7 @@ from ..backends import Backend
 from ..errors import BadValue, LaunchError, Refusal
 from ..hardware.interpreter import find_interpreter
 from ..hardware.software import Software
-from ..hardware.target import GpuRequest, UnknownCard, catalog_target
+from ..hardware.target import ANY_CARD, AUTO_CARD, GpuRequest, UnknownCard, catalog_target
 from ..rules.custom import with_site_rules
 from ..rules.here import check_flags, plan_here, raise_refusals, task_software
 from ..rules.plan import Plan
@@ -20,6 +20,7 @@ from ..spec.graph import build_job
 from ..spec.schema import Parallel, Task
 from ..spec.steps import Flags
 from ..store import cache
+from ..store.costs import CPU, hourly_price
 from ..store.digests import Digests
 from ..store.home import Home
 from ..store.records import TaskStatus
@@ -48,16 +49,34 @@ class PlannedJob:
     tasks: list[PlannedTask]
 
 
+def plan_on_chosen_card(
+    spec: Path, overrides: Sequence[str], gpus: Sequence[GpuRequest], parallel: Parallel | None, backend: Backend
+) -> tuple[PlannedJob, GpuRequest | None]:
+    gpu = next(iter(gpus), None)
+    if len(gpus) > 1 or (gpu and gpu.card == AUTO_CARD):
+        from .checking import choose_card
+
+        gpu = choose_card(spec, overrides, gpus, parallel, backend)
+    return plan_spec(spec, overrides, gpu, parallel, backend), gpu
+
+
 def plan_spec(
-    spec: Path, overrides: Sequence[str], gpu: GpuRequest | None, parallel: Parallel | None, backend: Backend
+    spec: Path,
+    overrides: Sequence[str],
+    gpu: GpuRequest | None,
+    parallel: Parallel | None,
+    backend: Backend,
+    *,
+    to_run: bool = True,
 ) -> PlannedJob:
+    """A job that is only to be checked is planned for the card that it names, and with no look in the cache."""
     document = Document(spec, overrides)
-    job = build_job(document, Flags(gpu=gpu, parallel=parallel))
+    job = build_job(document, Flags(gpu=gpu, parallel=parallel), to_run=to_run)
     tasks = [replace(task, options=with_site_rules(task.options)) for task in job.tasks]
     with document.locating_errors():
         _check_no_secret_is_written(tasks)
-        home = Home.find() if backend.shares_files else None
-        return PlannedJob(job.name, plan_tasks(tasks, backend, home, str(Path.cwd()), {}, gpu))
+        home = Home.find() if backend.shares_files and to_run else None
+        return PlannedJob(job.name, plan_tasks(tasks, backend, home, str(Path.cwd()), {}, gpu, to_run=to_run))
 
 
 def plan_tasks(
@@ -67,6 +86,8 @@ def plan_tasks(
     directory: str,
     known_keys: Mapping[str, str],
     gpu_flag: GpuRequest | None = None,
+    *,
+    to_run: bool = True,
 ) -> list[PlannedTask]:
     """With no `home`, or where a task reads an uncached output, it is the worker that looks in the cache."""
     keys, digests, planned, inherited = dict(known_keys), Digests(home or Home.find()), [], backend.inherited()
@@ -77,7 +98,7 @@ def plan_tasks(
         with _blaming_step(task, gpu_flag):
             interpreter = None if task.lane else find_interpreter(task.command, {**inherited, **task.options.env})
             if (kind := (repr(task.options), (task.lane is None, interpreter))) not in plans:
-                plans[kind] = _plan(task, backend)
+                plans[kind] = _plan(task, backend, to_run)
             (plan, software, unavailable), hit = plans[kind], None
             if home and task.cache and all(task_id in keys for task_id in (*task.inputs.values(), *task.merges)):
                 keys[task.id] = cache.cache_key(task, plan, keys, directory, digests)
@@ -89,12 +110,14 @@ def plan_tasks(
     return planned
 
 
-def _plan(task: Task, backend: Backend) -> _Planned:
+def _plan(task: Task, backend: Backend, to_run: bool) -> _Planned:
     resources, unavailable = task.options.resources, None
     try:
         target = backend.target(resources)
     except Refusal as refusal:
         target, unavailable = catalog_target(resources.gpu), str(refusal)
+    if not to_run and target.cpu_fallback and target.cards:
+        target = catalog_target(resources.gpu)
     inherited = backend.inherited()
     # Where the job has files of its own, only a lane's packages are known to be the same as here.
     software = task_software(task, target, inherited) if task.lane or backend.shares_files else Software()
@@ -134,6 +157,16 @@ def require_secrets(tasks: Sequence[PlannedTask], backend: Backend) -> None:
         for name in planned.task.options.secrets if planned.hit is None else ():
             if not backend.has_secret(name):
                 raise LaunchError(f"step {planned.task.step}: secrets: {name} is not set. Export it, and run again.")
+
+
+def require_prices(tasks: Sequence[PlannedTask], prices: Mapping[str, float]) -> None:
+    for planned in tasks:
+        resources, target = planned.task.options.resources, planned.plan.target
+        if planned.hit is None and hourly_price(prices, resources, target) is None:
+            card = resources.gpu.card if resources.gpu.count else CPU
+            if card == ANY_CARD:
+                raise LaunchError(f"--max-cost: step {planned.task.step} takes any card. Name one that has a price.")
+            raise LaunchError(f"--max-cost needs a price for {card}. Add `prices: {{{card}: 0.5}}` to the site file.")
 
 
 def backend_notes(tasks: Sequence[PlannedTask], backend: Backend) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ..store.records import State
-from .report import describe_progress, elapsed
+from .summary import describe_progress, elapsed
 from .text import label, say
 from .view import RunView
 

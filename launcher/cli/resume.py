@@ -4,19 +4,23 @@ from dataclasses import replace
 import click
 
 from ..backends import backend_of
+from ..errors import LaunchError
+from ..store.costs import is_spent, total_cost
 from ..store.home import Home
 from ..store.runs import Run
 from ..store.snapshot import take_snapshot
-from .options import detach_option, json_option, run_argument
-from .planning import plan_tasks, raise_refusal, require_secrets
+from .options import cost_option, detach_option, json_option, run_argument
+from .planning import plan_tasks, raise_refusal, require_prices, require_secrets
+from .text import money
 from .watch import announce, follow, record_start, stop_requests
 
 
 @click.command()
 @run_argument
+@cost_option
 @detach_option
 @json_option
-def resume(run_id: str | None, detach: bool, as_json: bool) -> int:
+def resume(run_id: str | None, max_cost: float | None, detach: bool, as_json: bool) -> int:
     """Run what a run left unfinished, with the settings it had.
 
     Example: launch resume
@@ -38,6 +42,12 @@ def resume(run_id: str | None, detach: bool, as_json: bool) -> int:
             tasks = plan_tasks(remaining, backend, home, run.record.directory, keys)
             require_secrets(tasks, backend)
             raise_refusal(tasks, need_hardware=True)
+            if max_cost is not None:
+                require_prices(tasks, run.record.prices)
+                run.publish(replace(run.record, max_cost=max_cost))
+            if tasks and is_spent(run.record.max_cost, statuses.values()):
+                spent = money(total_cost(statuses.values()))
+                raise LaunchError(f"run {run.id} has cost {spent}, which is its budget. Pass a higher --max-cost.")
             if backend.is_remote and tasks and run.record.snapshot is None:
                 # Every task was a cache hit at first, and an output has since been removed.
                 with chdir(run.record.directory):

@@ -11,24 +11,36 @@ from ..store.records import RunRecord
 from ..store.runs import Run
 from ..store.snapshot import take_snapshot
 from ..typed import unstructure
-from .options import detach_option, job_arguments, json_option
-from .planning import plan_spec, raise_refusal, require_secrets
+from .options import cost_option, detach_option, job_arguments, json_option
+from .planning import plan_on_chosen_card, raise_refusal, require_prices, require_secrets
 from .watch import announce, follow, record_start, stop_requests
 
 
 @click.command()
 @job_arguments
+@click.option("--check/--no-check", default=None, help="Compile for the card first. By default on Slurm and Modal.")
+@cost_option
 @detach_option
 @json_option
-def run(spec: Path, backend: str, detach: bool, as_json: bool, **choices: Any) -> int:
+def run(
+    spec: Path, backend: str, check: bool | None, max_cost: float | None, detach: bool, as_json: bool, **choices: Any
+) -> int:
     """Run a spec, and wait for it.
 
     Example: launch run configs/qad.yaml vars.samples=64 --gpu t4:2 --parallel tensor
     """
     chosen = choose_backend(backend)
-    job = plan_spec(spec, backend=chosen, **choices)
+    job, gpu = plan_on_chosen_card(spec, backend=chosen, **choices)
     raise_refusal(job.tasks, need_hardware=True)
     require_secrets(job.tasks, chosen)
+    if max_cost is not None:
+        require_prices(job.tasks, chosen.prices)
+    flops = {}
+    has_lanes_on_cards = any(each.task.lane and each.plan.target.on_gpu and not each.hit for each in job.tasks)
+    if check or (check is None and chosen.is_remote and has_lanes_on_cards):
+        from .checking import check_first
+
+        flops = check_first(job, chosen, gpu)
     plans = {id(planned.plan): planned.plan for planned in job.tasks}
     indices = {identity: index for index, identity in enumerate(plans)}
     record = RunRecord(
@@ -41,6 +53,9 @@ def run(spec: Path, backend: str, detach: bool, as_json: bool, **choices: Any) -
         tasks=tuple(planned.task for planned in job.tasks),
         plans=tuple(plans.values()),
         plan_of={planned.task.id: indices[id(planned.plan)] for planned in job.tasks},
+        prices=chosen.prices,
+        max_cost=max_cost,
+        flops=flops,
     )
     with stop_requests(detach=detach) as stops:
         new = Run.reserve(Home.find())

@@ -43,6 +43,10 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
+def money(cost: float | None) -> str:
+    return "" if cost is None else f"{cost:.2f}" if cost >= 0.1 or not cost else f"{cost:.2g}"
+
+
 def label(task: Task) -> str:
     point = " ".join(f"{key.removeprefix('vars.')}={value}" for key, value in task.point.items())
     return printable(f"{task.id} ({point})" if point else task.id)

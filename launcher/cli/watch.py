@@ -14,7 +14,7 @@ from ..store.runs import Run
 from .changes import warn
 from .planning import PlannedTask, backend_notes
 from .progress import open_display
-from .report import report
+from .summary import report
 from .text import printable, say
 from .view import RunView
 
@@ -41,7 +41,9 @@ def record_start(run: Run, tasks: Sequence[PlannedTask]) -> None:
         if planned.hit is not None:
             run.set_status(planned.task.id, planned.hit)
         elif planned.task.id in touched:
-            run.set_status(planned.task.id, TaskStatus(attempts=run.status(planned.task.id).attempts))
+            earlier = run.status(planned.task.id)
+            kept = {name: getattr(earlier, name) for name in ("attempts", "seconds", "cost", "too_large")}
+            run.set_status(planned.task.id, TaskStatus(**kept))
 
 
 @contextmanager

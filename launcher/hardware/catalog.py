@@ -25,6 +25,8 @@ class Card:
     reported_as: tuple[str, ...] = ()
     # What Modal calls it.
     modal: str | None = None
+    # Of a large product as the lanes compute it: bfloat16, or float32 on a card without that.
+    tflops: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,7 @@ class _Entry:
     unified_memory: bool = False
     multiprocessors: int | None = setting("", None, minimum=1)
     shared_memory: int | None = setting("", None, minimum=1)
+    tflops: float | None = setting("", None, minimum=1e-6)
     modal: str | None = None
     reported_as: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
@@ -110,7 +113,7 @@ def completed(device: Device) -> Device:
 def _card(card_id: str, entry: _Entry) -> Card:
     if entry.vendor == Vendor.NVIDIA and not re.fullmatch(r"\d+\.\d", entry.arch):
         raise BadValue(("cards", card_id, "arch"), f"{entry.arch!r} is not a compute capability. Write it as 8.9.")
-    if ":" in card_id or card_id in ("any", "none"):
+    if ":" in card_id or "," in card_id or card_id in ("any", "none", "auto", "cpu"):
         raise BadValue(("cards", card_id), "--gpu would read this name as something else. Rename the card.")
     device = Device(
         name=next(iter(entry.reported_as), card_id),
@@ -121,4 +124,4 @@ def _card(card_id: str, entry: _Entry) -> Card:
         multiprocessors=entry.multiprocessors,
         shared_memory=entry.shared_memory,
     )
-    return Card(card_id, device, entry.aliases, entry.reported_as, entry.modal)
+    return Card(card_id, device, entry.aliases, entry.reported_as, entry.modal, entry.tflops)

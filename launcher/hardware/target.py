@@ -11,6 +11,7 @@ from .device import Device, Vendor
 
 ANY_CARD = "any"
 NO_CARD = "none"
+AUTO_CARD = "auto"
 
 _MOST_DEVICES = 1024
 # A larger bare number is a card, as 4090 is.
@@ -52,7 +53,10 @@ class UnknownCard(Refusal):
     exit_status = 2
 
     def __init__(self, name: str) -> None:
-        super().__init__(f"unknown card {name!r}. {suggest(name, [*card_names(), ANY_CARD, NO_CARD])}")
+        hint = suggest(name, [*card_names(), ANY_CARD, NO_CARD])
+        if name == AUTO_CARD or "," in name:
+            hint = "Only the --gpu of `run`, `plan` and `check` can choose among cards."
+        super().__init__(f"unknown card {name!r}. {hint}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,10 @@
 """The changes that a child needs, each with its rule and reason."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..hardware.memory import room_bytes
 from ..hardware.target import Target
 
 
@@ -37,3 +39,9 @@ class Plan:
     # The interpreter whose packages the rules saw.
     python: str | None = None
     checks: Checks = field(default_factory=Checks)
+
+    def room_bytes(self, inherited: Mapping[str, str]) -> int | None:
+        """What the smallest card can give to a JAX program."""
+        count, environment = self.target.device_count, {**inherited, **self.env}
+        rooms = [room_bytes(card, count, environment) for card in self.target.cards]
+        return min((room for room in rooms if room is not None), default=None)

@@ -12,6 +12,7 @@ from .xla_flags import Flags
 ACTIVATION_DTYPE = "lalamo.activation_dtype"
 ATTENTION = "lalamo.attention"
 LANE_ATTENTION = "lanes.attention"
+LANE_KERNELS = "lanes.kernels"
 MESH = "jax.mesh"
 ALLOCATOR = "triton.allocator"
 AMPERE = (8, 0)

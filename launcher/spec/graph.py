@@ -36,12 +36,13 @@ class _Node:
     id: str = ""
 
 
-def build_job(document: Document, flags: Flags) -> Job:
+def build_job(document: Document, flags: Flags, *, to_run: bool = True) -> Job:
+    """A job that is only to be checked needs no weights."""
     for name, value in vars(flags).items():
         if value is not None:
             document.pin(f"resources.{name}")
     with document.locating_errors():
-        builder = _Builder(flags)
+        builder = _Builder(flags, to_run)
         name = ""
         for point, spec in document.points():
             builder.add(map_text(point, _as_shown), spec)
@@ -62,8 +63,8 @@ def _as_shown(text: str) -> Any:
 
 
 class _Builder:
-    def __init__(self, flags: Flags) -> None:
-        self._flags = flags
+    def __init__(self, flags: Flags, to_run: bool) -> None:
+        self._flags, self._to_run = flags, to_run
         self._parsed: dict[str, tuple[Step, str]] = {}
         self._checked_options: set[str] = set()
         self._nodes: dict[tuple[Any, ...], _Node] = {}
@@ -79,7 +80,7 @@ class _Builder:
             self._rank.setdefault(name, len(self._rank))
             key = (identity, *before.values())
             if key not in self._nodes:
-                check_against_earlier(step, lambda other: here[other].step)
+                check_against_earlier(step, lambda other: here[other].step, to_run=self._to_run)
                 self._nodes[key] = _Node(step, before, point)
                 self._task_count += step.shards + (step.shards > 1)
             node = here[name] = self._nodes[key]

@@ -20,6 +20,7 @@ class LalamoRewrites:
 @dataclass(frozen=True, kw_only=True)
 class LaneRewrites:
     attention: Literal["xla", "cudnn"] | None = setting("the lanes' kernel for whole sequences", None)
+    kernels: Literal["xla", "pallas"] | None = setting("the lanes' search for a group's grid", None)
 
 
 @dataclass(frozen=True, kw_only=True)

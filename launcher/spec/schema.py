@@ -43,7 +43,8 @@ class Retry:
     """Further attempts allowed, by the cause of the failure."""
 
     failed: int = setting("", 0, minimum=0)
-    oom: int = setting("", 0, minimum=0)
+    # By default, for as long as a lane's ladder has lower settings.
+    oom: int | None = setting("", None, minimum=0)
     # By default it depends on whether the child saved a checkpoint.
     timeout: int | None = setting("", None, minimum=0)
     preempted: int = setting("", 3, minimum=0)

@@ -113,14 +113,18 @@ def parse_step(name: str, given: Any, shared: Mapping[str, Any], flags: Flags, s
     return Step(task, keys.shards, tuple(dict.fromkeys(reads)), keys.needs, settings)
 
 
-def check_against_earlier(step: Step, earlier: Callable[[str], Step]) -> None:
+def check_against_earlier(step: Step, earlier: Callable[[str], Step], *, to_run: bool = True) -> None:
     def origin(path: Path) -> Any:
         names = referenced_steps(str(path))
         return earlier(names[0]).settings if names else None
 
-    if step.task.lane and (check := load_lane(step.task.lane).check):
+    if step.task.lane:
+        lane = load_lane(step.task.lane)
         with _blaming(("steps", step.task.step)):
-            check(step.settings, origin)
+            if lane.require and to_run:
+                lane.require(step.settings)
+            if lane.check:
+                lane.check(step.settings, origin)
 
 
 @contextmanager

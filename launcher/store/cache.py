@@ -33,7 +33,7 @@ def cache_key(task: Task, plan: Plan, upstream: Mapping[str, str], directory: st
         raise LaunchError(f"cannot read {error.filename}, an input of {task.id}: {error.strerror}.") from None
     outputs = {step: upstream[task_id] for step, task_id in task.inputs.items()}
     described = {
-        "lane": task.lane and [task.lane, _code_digest(task.lane, digests), lane_versions(task.lane)],
+        "lane": task.lane and [task.lane, code_digest(task.lane, digests), lane_versions(task.lane)],
         "settings": fill_outputs(map_text(task.settings, lambda text: contents.get(text, text)), outputs),
         "command": task.command and [fill_outputs(task.command, outputs), directory],
         "env": fill_outputs(task.options.env, outputs),
@@ -56,7 +56,7 @@ def key_in_run(run: Run, task_id: str, plan: Plan) -> str:
     return cache_key(task, plan, upstream, run.record.directory, digests)
 
 
-def _code_digest(lane: str, digests: Digests) -> str:
+def code_digest(lane: str, digests: Digests) -> str:
     """The source of the whole package that the lane is in, since a lane can call any of it."""
     package = importlib.import_module(installed(LANES)[lane].module.partition(".")[0])
     roots = getattr(package, "__path__", None) or [str(package.__file__)]

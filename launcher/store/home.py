@@ -34,6 +34,11 @@ class Home:
         """JAX's compilation cache. It may be deleted at any time."""
         return self.path / "compiled"
 
+    @property
+    def checks(self) -> Path:
+        """The outcomes of rehearsals. They may be deleted at any time."""
+        return self.path / "checks"
+
     def create(self) -> None:
         is_new = not self.path.exists()
         for folder in (self.runs, self.cache, self.digests):

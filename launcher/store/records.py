@@ -66,6 +66,11 @@ class RunRecord:
     # The distinct plans at submit, and by task id the index of its own.
     plans: tuple[Plan, ...] = ()
     plan_of: dict[str, int] = field(default_factory=dict)
+    # The site's, by card and for "cpu", for an hour.
+    prices: dict[str, float] = field(default_factory=dict)
+    max_cost: float | None = None
+    # By task id, the operations that `check` counted. Later estimates of time scale by them.
+    flops: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,3 +93,11 @@ class TaskStatus:
     output: str | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    # The settings of the lane's ladder in the last attempt that ran out of memory.
+    too_large: dict[str, Any] = field(default_factory=dict)
+    # Over all attempts. The cost is None without a price.
+    seconds: float = 0
+    cost: float | None = None
+    # Peaks: of the largest process, and of a lane's arrays on one device.
+    host_mib: int | None = None
+    device_mib: int | None = None

@@ -137,6 +137,9 @@ class Run:
     def progress_file(self, task_id: str) -> Path:
         return self.task_folder(task_id) / "progress.json"
 
+    def usage_file(self, task_id: str) -> Path:
+        return self.task_folder(task_id) / "usage.json"
+
     def output(self, status: TaskStatus) -> Path | None:
         return None if status.output is None else self.home.path / status.output
 

@@ -11,6 +11,7 @@ from ..spec.schema import Resources
 from ..store.records import Cause
 from .causes import Failure, explain_exit, kernel_oom_kills
 from .invocation import Invocation, start_child
+from .meter import OVER_BUDGET, Meter
 from .processes import Parent
 from .secrets import redacting
 
@@ -37,6 +38,7 @@ class Attempt:
     seconds_used: float
     # The backend's own limit, on the clock of `time.monotonic`.
     deadline: float | None
+    meter: Meter
 
     def supervise(self, parent: Parent) -> Failure | None:
         oom_kills, at_start = kernel_oom_kills(), _contents(self.folder)
@@ -73,7 +75,9 @@ class Attempt:
             if parent.stop_signal is not None:
                 # The backend's limit is no fault of a task that has time of its own left.
                 return replace(stop_reason(parent), is_pause=parent.stop_signal == TIME_WARNING and limit is not None)
-            parent.wait(min(3600, own_deadline - now, (self.deadline or math.inf) - now))
+            if self.meter.is_over_budget():
+                return OVER_BUDGET
+            parent.wait(min(self.meter.pause, own_deadline - now, (self.deadline or math.inf) - now))
         # A scheduler may signal the child too, whose status then says nothing about its work.
         return stop_reason(parent) if parent.stop_signal == signal.SIGTERM else None
 

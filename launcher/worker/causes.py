@@ -21,6 +21,8 @@ class Failure:
     has_checkpoint: bool = False
     # The backend's time ran out before the task's own, and the child has saved work to go on from.
     is_pause: bool = False
+    # The lane has settings that take less memory.
+    can_lower: bool = False
 
 
 def kernel_oom_kills() -> int:

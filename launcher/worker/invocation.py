@@ -12,7 +12,7 @@ from ..hardware.host import cpu_kind
 from ..lane import Shard
 from ..rules.here import LANE_COMMAND
 from ..rules.plan import Plan
-from ..rules.rule import LANE_ATTENTION
+from ..rules.rule import LANE_ATTENTION, LANE_KERNELS
 from ..spec.schema import Task, fill_outputs
 from ..store.files import write_json
 from ..store.runs import Run
@@ -65,6 +65,10 @@ def build_invocation(
         attempt=attempt,
         parallel=task.options.resources.parallel,
         attention=plan.rewrites.get(LANE_ATTENTION, "xla"),
+        kernels=plan.rewrites.get(LANE_KERNELS, "xla"),
+        memory_bytes=plan.room_bytes(os.environ),
+        too_large=run.status(task.id).too_large,
+        usage_file=str(run.usage_file(task.id)),
         shard=shard,
         node=node,
         merges=tuple(str(outputs[task_id]) for task_id in task.merges),

@@ -28,6 +28,8 @@ class Parent:
         self.stop_signal: int | None = None
         # By pid, the exit status of each child that has ended: negative for a signal.
         self.exited: dict[int, int] = {}
+        # The largest resident size that any process has reached, of those that have ended.
+        self.peak_kib = 0
         self._wakeups, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -48,11 +50,12 @@ class Parent:
         """Whether any child is left."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return False
             if pid == 0:
                 return True
+            self.peak_kib = max(self.peak_kib, usage.ru_maxrss)
             self.exited[pid] = os.waitstatus_to_exitcode(status)
 
     def end_descendants(self, grace: float, spare: frozenset[int] = frozenset()) -> None:

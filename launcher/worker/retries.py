@@ -15,7 +15,9 @@ def count_failure(status: TaskStatus, failure: Failure, retry: Retry) -> tuple[T
         return status, True
     failures = {**status.failures, failure.cause: status.failures.get(failure.cause, 0) + 1}
     allowed = getattr(retry, failure.cause)
-    if allowed is None:
+    if allowed is None and failure.cause == Cause.OOM:
+        allowed = failures[Cause.OOM] if failure.can_lower else 0
+    elif allowed is None:
         # Without a checkpoint, the next attempt would run into the same limit.
         allowed = _TIMEOUTS_WITH_CHECKPOINT if failure.has_checkpoint else 0
     # Work that was cut off still counts towards the time limit, and an attempt that ended by itself does not.

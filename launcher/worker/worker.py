@@ -1,14 +1,16 @@
 """Carries one task to its end on the machine that it was given. The same code serves every backend."""
 
+import json
 import os
 import shutil
 import signal
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..child.protocol import Usage
 from ..errors import LaunchError
 from ..lane import link_or_copy
 from ..rules.here import raise_refusals
@@ -17,10 +19,12 @@ from ..store import cache
 from ..store.files import try_lock
 from ..store.records import Cause, State, TaskStatus
 from ..store.runs import Run
+from ..typed import structure
 from .allocation import Allocation, plan_for
 from .attempt import TIME_WARNING, Attempt, stop_reason
 from .causes import Failure
 from .invocation import Invocation, build_invocation, earlier_outputs
+from .meter import OVER_BUDGET, Meter
 from .node import node_command
 from .processes import Parent
 from .retries import count_failure
@@ -55,7 +59,8 @@ class Worker:
         if failure is None:
             self._update(finished=time.time())
         elif self._is_cancelled() and failure.cause == Cause.PREEMPTED:
-            self._update(state=State.CANCELLED, finished=time.time())
+            detail = failure.detail if failure.detail == OVER_BUDGET.detail else None
+            self._update(state=State.CANCELLED, detail=detail, finished=time.time())
         elif self._status.state == State.PENDING:
             self._update(cause=failure.cause, detail=failure.detail)
         else:
@@ -141,7 +146,11 @@ class Worker:
         if self._parent.stop_signal is not None:
             return stop_reason(self._parent)
         run, task = self._run, self._task
+        meter = Meter(run, task, plan, self._status, self._update)
+        if meter.is_over_budget():
+            return OVER_BUDGET
         run.progress_file(task.id).unlink(missing_ok=True)
+        run.usage_file(task.id).unlink(missing_ok=True)
         self._update(attempts=self._status.attempts + 1)
         if task.merges and task.lane is None:
             outputs = earlier_outputs(run, task)
@@ -161,9 +170,24 @@ class Worker:
             secrets=run.secrets,
             seconds_used=self._status.seconds_used,
             deadline=self._allocation.deadline,
+            meter=meter,
         ).supervise(self._parent)
-        self._status = replace(self._status, seconds_used=self._status.seconds_used + time.monotonic() - started)
-        return failure
+        usage, status = self._usage(), self._status
+        is_oom = failure is not None and failure.cause == Cause.OOM
+        self._status = replace(
+            status,
+            **meter.reading(),
+            seconds_used=status.seconds_used + time.monotonic() - started,
+            host_mib=max(status.host_mib or 0, self._parent.peak_kib // 1024),
+            device_mib=usage.device_mib,
+            too_large=usage.rung if is_oom and usage.can_lower else status.too_large,
+        )
+        return failure and replace(failure, can_lower=usage.can_lower)
+
+    def _usage(self) -> Usage:
+        with suppress(OSError, ValueError):
+            return structure(Usage, json.loads(self._run.usage_file(self._task.id).read_bytes()))
+        return Usage()
 
     def _invocation(self, plan: Plan, folder: Path) -> Invocation:
         if self._task.options.resources.nodes == 1:

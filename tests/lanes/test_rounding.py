@@ -9,7 +9,8 @@ from lalamo.compressed.utils.yaqa import yaqa_round_blockwise
 from lalamo.preconditioner import Preconditioner
 
 from launcher.lane import LaneError
-from launcher_jobs.core.grid import Grid, round_groups
+from launcher_jobs.core.grid import Grid, looped_pass, round_groups
+from launcher_jobs.core.grid_kernel import unrolled_pass
 from launcher_jobs.core.mesh import on_device, on_host
 from launcher_jobs.core.model import stored_weights
 from launcher_jobs.core.packing import Quantized, from_lalamo, rotation_signs, to_lalamo
@@ -199,3 +200,16 @@ def test_the_search_keeps_degenerate_groups_exact():
     weights = np.stack([np.zeros(32), np.full(32, 3.75)]).astype(np.float32)
     result = quantize(weights, Factors(factor(32), np.eye(2, dtype=np.float32)), Grid(), candidates=8)
     np.testing.assert_array_equal(decompressed(result), weights)
+
+
+def test_the_kernels_pass_is_the_loops():
+    """Its arithmetic, on plain arrays. test_check.py lowers the kernel, and benchmarks/rounding.py runs it."""
+    generator = np.random.default_rng(0)
+    groups, samples = generator.standard_normal((50, 32), np.float32), generator.standard_normal((32, 40), np.float32)
+    lower = np.linalg.cholesky(samples @ samples.T)
+    scales, zero_points = generator.uniform(0.2, 0.4, (50, 3)).astype(np.float32), np.full((50, 3), 7, np.float32)
+    relative = np.where(np.eye(32, dtype=bool), lower, lower / np.diagonal(lower))
+    codes, cost = unrolled_pass(lambda i: groups[:, i, None], relative.item, scales, zero_points, 32, 15)
+    expected_codes, expected_cost = looped_pass(groups, lower[None], scales, zero_points, 15)
+    np.testing.assert_array_equal(codes, expected_codes)
+    np.testing.assert_allclose(cost, expected_cost, rtol=1e-4)

@@ -10,7 +10,7 @@ from functools import cached_property
 from ...errors import Refusal
 from ...hardware.device import Device
 from ...hardware.probes import probe
-from ...hardware.target import Target, catalog_target, choose_target
+from ...hardware.target import Target, card_id, catalog_target, choose_target
 from ...spec.schema import Resources, Task
 from ...store.runs import Run
 from .. import Activity, Backend, claim, is_claimed
@@ -25,6 +25,9 @@ class LocalBackend(Backend):
     @cached_property
     def _machine(self) -> Machine:
         return Machine.here()
+
+    def offered_cards(self) -> list[str]:
+        return [card_id(device) or device.name.lower() for device in self._devices]
 
     def target(self, resources: Resources) -> Target:
         if resources.nodes > 1:

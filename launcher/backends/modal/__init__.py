@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from ...errors import Refusal
+from ...hardware.catalog import cards
 from ...hardware.target import ANY_CARD, GpuRequest, Target, catalog_target
 from ...spec.schema import Resources, Task
 from ...store.files import write_json
@@ -53,6 +54,9 @@ class ModalBackend(Backend):
 
     def has_secret(self, name: str) -> bool:
         return name in self.settings.secrets or super().has_secret(name)
+
+    def offered_cards(self) -> list[str]:
+        return [card.id for card in cards() if card.modal]
 
     def target(self, resources: Resources) -> Target:
         _require_client()

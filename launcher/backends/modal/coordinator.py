@@ -12,6 +12,7 @@ from ...child.protocol import Progress
 from ...errors import LaunchError
 from ...spec.schema import Task
 from ...store import cache
+from ...store.costs import is_spent
 from ...store.files import write_json
 from ...store.records import Cause, State, TaskStatus
 from ...store.runs import Run
@@ -76,6 +77,9 @@ class Coordinator:
         # Asked before the reload, so that what an ended call wrote is seen.
         outcomes = {task_id: outcome_of(call) for task_id, call in summary.calls.items()}
         within("reloading the volume", self._volume.reload)
+        # A worker there sees the others' costs only as they were when it started.
+        if is_spent(self._run.record.max_cost, summary.statuses.values()):
+            self._run.cancel_request.touch()
         if self._cancelled_at is None and self._run.cancel_request.exists():
             for call in summary.calls.values():
                 cancel_call(call)

@@ -54,6 +54,11 @@ class SlurmBackend(Backend):
     def inherited(self) -> Mapping[str, str]:
         return submit_environment()
 
+    def offered_cards(self) -> list[str]:
+        if isinstance(self._nodes, SlurmError):
+            raise self._nodes
+        return cluster.offered_cards(self._nodes, self.settings)
+
     def target(self, resources: Resources) -> Target:
         if find_spec("submitit") is None:
             raise Refusal("Slurm needs submitit. Run `pip install '.[slurm]'` in launch's checkout.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from ...errors import Refusal, suggest
 from ...hardware.catalog import Card, find_cards, fold
-from ...hardware.target import ANY_CARD, GpuRequest, Target, catalog_target
+from ...hardware.target import ANY_CARD, GpuRequest, Target, card_id, catalog_target
 from ...spec.schema import Resources
 from ...spec.units import Duration
 from .commands import SlurmError, slurm
@@ -113,6 +113,12 @@ def place(resources: Resources, nodes: Sequence[Node], settings: Settings) -> Pl
         return max(0, wanted - offer.seconds), place_in_list, offer.partition in with_gpus
 
     return min(enough, key=rank)
+
+
+def offered_cards(nodes: Sequence[Node], settings: Settings) -> list[str]:
+    nodes = [node for node in nodes if not settings.partitions or node.partition in settings.partitions]
+    offers = (offer for node in nodes for offer in _offers(node, GpuRequest(ANY_CARD, 1), settings))
+    return [name for offer in offers for card in offer.target.cards if (name := card_id(card))]
 
 
 def _offers(node: Node, request: GpuRequest, settings: Settings) -> Iterator[Placement]:

@@ -1,6 +1,6 @@
 """lalamo's configs."""
 
-from ..rule import ACTIVATION_DTYPE, AMPERE, ATTENTION, LANE_ATTENTION, MESH, Effect, Facts, named, rule
+from ..rule import ACTIVATION_DTYPE, AMPERE, ATTENTION, LANE_ATTENTION, LANE_KERNELS, MESH, Effect, Facts, named, rule
 
 _LALAMO = "https://github.com/trymirai/lalamo"
 
@@ -53,6 +53,18 @@ def fused_attention(facts: Facts) -> Effect | None:
         return None
     why = "lalamo's only attention with a gradient writes every score to memory"
     return Effect(why, rewrites={LANE_ATTENTION: "cudnn"})
+
+
+@rule(
+    when="a lane runs on real cards of capability 9.x",
+    does="a Pallas kernel for the search inside each group of weights",
+    source="https://docs.jax.dev/en/latest/pallas/gpu/reference.html",
+)
+def rounding_kernel(facts: Facts) -> Effect | None:
+    cards = facts.target.real_cards
+    if not (facts.is_lane and cards and all(card.capability_in((9, 0), (10, 0)) for card in cards)):
+        return None
+    return Effect("in XLA the search is a loop of a hundred small kernels", rewrites={LANE_KERNELS: "pallas"})
 
 
 @rule(

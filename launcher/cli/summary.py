@@ -8,11 +8,12 @@ import click
 
 from ..child.protocol import Progress
 from ..spec.schema import Task
+from ..store.costs import is_spent, total_cost
 from ..store.logs import tail
 from ..store.records import State, TaskStatus
 from ..typed import unstructure
 from .changes import plan_document
-from .text import clock, label, print_json, printable, say, show, table
+from .text import clock, label, money, print_json, printable, say, show, table
 from .view import RunView
 
 _LAST_LINES = 15
@@ -42,9 +43,8 @@ def elapsed(status: TaskStatus) -> str:
 def report(view: RunView, *, as_json: bool) -> None:
     _explain_trouble(view)
     if as_json:
-        print_json(
-            {"run": view.run.id, "name": view.run.record.name, "state": view.state, "tasks": _task_documents(view)}
-        )
+        run = {"run": view.run.id, "name": view.run.record.name, "state": view.state}
+        print_json(run | {"cost": total_cost(view.statuses.values()), "tasks": _task_documents(view)})
     else:
         click.echo("\n\n".join(filter(None, [_heading(view), _task_table(view), *_result_tables(view), _models(view)])))
 
@@ -65,6 +65,10 @@ def _task_documents(view: RunView) -> list[dict[str, Any]]:
             "log": str(run.log(task_id)) if run.log(task_id).exists() else None,
             "started": status.started,
             "finished": status.finished,
+            "seconds": status.seconds,
+            "cost": status.cost,
+            "host_mib": status.host_mib,
+            "device_mib": status.device_mib,
             "progress": unstructure(view.progress(task_id)),
             "target": status.plan and str(status.plan.target),
             "cpu_fallback": bool(status.plan and status.plan.target.cpu_fallback),
@@ -88,7 +92,8 @@ def _heading(view: RunView) -> str:
     plans = [status.plan for status in view.statuses.values() if status.plan]
     targets = dict.fromkeys(str(plan.target) for plan in plans if plan.target.on_gpu or plan.target.cpu_fallback)
     where = f" on {'; '.join(targets)}" if targets else ""
-    return printable(f"Run {view.run.id} ({view.run.record.name}){where}: {view.state}")
+    cost = f", at a cost of {spent}" if (spent := money(total_cost(view.statuses.values()))) else ""
+    return printable(f"Run {view.run.id} ({view.run.record.name}){where}: {view.state}{cost}")
 
 
 def _task_table(view: RunView) -> str:
@@ -153,5 +158,7 @@ def _explain_trouble(view: RunView) -> None:
             say(f"  Log: {log}")
     if len(failed) > _MOST_FAILURES_SHOWN:
         say(f"\n{len(failed) - _MOST_FAILURES_SHOWN} more failed. `launch logs {view.run.id} TASK` shows each log.")
-    if view.state in (State.FAILED, State.CANCELLED):
+    if view.state == State.CANCELLED and is_spent(view.run.record.max_cost, view.statuses.values()):
+        say(f"\nThe run reached its --max-cost. `launch resume {view.run.id} --max-cost AMOUNT` goes on from there.\n")
+    elif view.state in (State.FAILED, State.CANCELLED):
         say(f"\nFinished tasks are kept. `launch resume {view.run.id}` runs the rest.\n")

@@ -1,0 +1,185 @@
+"""Running rehearsals in children, under each task's plan, and caching their outcomes."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from ..child.environment import planned_environment
+from ..child.protocol import CheckCall, Outcome
+from ..errors import BadValue
+from ..hardware import host
+from ..hardware.device import Device
+from ..hardware.software import inspect_software
+from ..hardware.target import Target
+from ..lane import Shard
+from ..plugins import lane_versions
+from ..rules.builtin.wheels import jax_cuda
+from ..rules.here import LANE_COMMAND
+from ..rules.plan import Plan
+from ..rules.rule import LANE_ATTENTION, LANE_KERNELS
+from ..spec.schema import Task
+from ..store.cache import code_digest
+from ..store.digests import Digests, digest_of
+from ..store.files import write_json
+from ..store.home import Home
+from ..store.logs import tail
+from ..typed import structure, unstructure
+
+INSTALL_HINT = "Run `pip install 'launch[check]'` for the CUDA compiler."
+
+# Each takes more than a gigabyte.
+_MOST_CHILDREN = 2
+# The machine code is never run, and buffers are assigned before it is made.
+_QUICKER = "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"
+
+
+@cache
+def cuda_compiler() -> int | None:
+    """Its major version, if JAX's plugin and ptxas are installed."""
+    software = inspect_software(LANE_COMMAND, os.environ)
+    has_ptxas = software.version("nvidia-cuda-nvcc") or software.version("nvidia-cuda-nvcc-cu12") or software.cuda.nvcc
+    return jax_cuda(software) if has_ptxas else None
+
+
+def why_estimated(target: Target) -> str | None:
+    """None if the programs can be compiled for what they will run on."""
+    if not target.on_gpu:
+        return None
+    if not target.cards:
+        return "The card is not known. Name one with --gpu."
+    if any(card.capability is None for card in target.cards):
+        return "Only NVIDIA's cards can be compiled for in their absence."
+    if cuda_compiler() is None:
+        return INSTALL_HINT
+    if cuda_compiler() == 13 and any(card.capability_in(below=(7, 5)) for card in target.cards):
+        return "CUDA 13 cannot compile for this card. Install jax[cuda12] in its place."
+    return None
+
+
+@dataclass(frozen=True)
+class Request:
+    task: Task
+    plan: Plan
+    call: CheckCall
+    # Those of the task and of the tasks before it.
+    files: tuple[str, ...]
+
+
+def request_for(task: Task, plan: Plan, tasks: Mapping[str, Task], inherited: Mapping[str, str]) -> Request:
+    lineage, waiting = {}, [task]
+    while waiting:
+        each = waiting.pop()
+        if each.lane and each.step not in lineage:
+            lineage[each.step] = each
+            waiting += [tasks[task_id] for task_id in each.inputs.values()]
+    target = plan.target
+    is_compiled = target.on_gpu and why_estimated(target) is None
+    card: Device | None = min(target.cards, key=lambda card: card.capability or (0, 0)) if is_compiled else None
+    call = CheckCall(
+        step=task.step,
+        lanes={step: str(each.lane) for step, each in lineage.items()},
+        settings={step: each.settings for step, each in lineage.items()},
+        parallel=task.options.resources.parallel,
+        attention=plan.rewrites.get(LANE_ATTENTION, "xla"),
+        kernels=plan.rewrites.get(LANE_KERNELS, "xla") if card else "xla",
+        # No share is larger than the last.
+        shard=Shard(task.shard.count - 1, task.shard.count) if task.shard else Shard(),
+        card=card and replace(card, uuid=None, selector=None, driver=None),
+        cuda=(card and cuda_compiler()) or 0,
+        device_count=target.device_count * task.options.resources.nodes,
+        memory_bytes=plan.room_bytes(inherited),
+    )
+    return Request(task, plan, call, tuple(file for each in lineage.values() for file in each.files))
+
+
+def _environment(request: Request) -> dict[str, str]:
+    """The plan's, on a machine whose own cards stay untouched."""
+    plan, call = request.plan, request.call
+    rewrites = {name: value for name, value in plan.rewrites.items() if name != "jax.distributed"}
+    env = {name: value for name, value in plan.env.items() if "${output:" not in value} | {
+        "XLA_FLAGS": f"{_QUICKER} {plan.env.get('XLA_FLAGS', '')}".strip(),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(1 if call.card else call.device_count),
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "false",
+    }
+    return planned_environment(Plan(target=Target(), env=env, rewrites=rewrites), os.environ) | {"LAUNCH_CHECKS": "{}"}
+
+
+def _stamp(path: Path) -> object:
+    """Reading a model's weights to hash them would take longer than the check."""
+    found = sorted(path.rglob("*")) if path.is_dir() else [path]
+    return [(str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in found if each.is_file()]
+
+
+def _keys(requests: Sequence[Request], home: Home) -> list[str]:
+    digests, stamp = Digests(home), cache(lambda name: digest_of(_stamp(Path(name))))
+    ours = digests.of(Path(__file__).parents[1], ".py")
+    compiler = {
+        name: version for name, version in inspect_software(LANE_COMMAND, os.environ).packages.items() if "jax" in name
+    }
+    return [
+        digest_of(
+            [
+                [ours, compiler, unstructure(request.call), request.plan.env, request.plan.rewrites],
+                [[code_digest(lane, digests), lane_versions(lane)] for lane in sorted(request.call.lanes.values())],
+                list(map(stamp, request.files)),
+            ]
+        )[:32]
+        for request in requests
+    ]
+
+
+def rehearse(requests: Sequence[Request], home: Home, announce: Callable[[int], None]) -> list[Outcome]:
+    """`announce` is given the number of rehearsals that are not in the cache, if there are any."""
+    keys, outcomes = _keys(requests, home), {}
+    for key in set(keys):
+        with suppress(OSError, ValueError, BadValue):
+            outcomes[key] = structure(Outcome, json.loads((home.checks / f"{key}.json").read_bytes()))
+    missing = {key: request for key, request in zip(keys, requests, strict=True) if key not in outcomes}
+    if missing:
+        announce(len(missing))
+        home.create()
+        home.checks.mkdir(exist_ok=True)
+        with ThreadPoolExecutor(min(_MOST_CHILDREN, host.cpu_count())) as pool:
+            for found in pool.map(_in_child, _by_child(missing)):
+                outcomes |= found
+                for key, outcome in found.items():
+                    if outcome.is_lasting:
+                        write_json(home.checks / f"{key}.json", unstructure(outcome))
+    return [outcomes[key] for key in keys]
+
+
+def _by_child(requests: Mapping[str, Request]) -> list[dict[str, Request]]:
+    """Tasks under one plan share a child, and so their programs. The longest lists go first."""
+    groups: dict[str, dict[str, Request]] = defaultdict(dict)
+    for key, request in requests.items():
+        call = request.call
+        groups[repr((request.plan.env, request.plan.rewrites, call.card, call.device_count))][key] = request
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def _in_child(requests: Mapping[str, Request]) -> dict[str, Outcome]:
+    with tempfile.TemporaryDirectory() as scratch:
+        paths, log = {key: Path(scratch, f"{key}.json") for key in requests}, Path(scratch, "log")
+        for key, request in requests.items():
+            write_json(paths[key], unstructure(request.call))
+        command = [sys.executable, "-P", "-m", "launcher.child.checker", *map(str, paths.values())]
+        environment = _environment(next(iter(requests.values())))
+        with log.open("wb") as file:
+            status = subprocess.call(command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+        written = {key: path.with_suffix(".out") for key, path in paths.items() if path.with_suffix(".out").exists()}
+        found = {key: structure(Outcome, json.loads(path.read_bytes())) for key, path in written.items()}
+        last_lines = " | ".join(tail(log, 3))
+    if left := [key for key in requests if key not in found]:
+        found[left[0]] = Outcome(error=f"the compiler ended with status {status}: {last_lines}", is_lasting=False)
+    return found | (_in_child({key: requests[key] for key in left[1:]}) if left[1:] else {})

@@ -1,0 +1,35 @@
+"""What a lane logs: lines of JSON for `launch report`, and the same as TensorBoard's events."""
+
+import json
+import math
+import sys
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from .protocol import CURVES_FILE, TENSORBOARD_FOLDER
+
+
+class CurveWriter:
+    def __init__(self, output: Path) -> None:
+        self._output = output
+
+    @cached_property
+    def _events(self) -> Any:
+        try:
+            from tensorboardX import SummaryWriter
+        except ImportError:
+            print("note: TensorBoard gets no events. Run `pip install tensorboardX`.", file=sys.stderr)
+            return None
+        return SummaryWriter(str(self._output / TENSORBOARD_FOLDER), flush_secs=10)
+
+    def __call__(self, step: int, **values: float) -> None:
+        finite = {name: float(value) for name, value in values.items() if math.isfinite(value)}
+        with (self._output / CURVES_FILE).open("a") as file:
+            print(json.dumps({"step": int(step), **finite}), file=file)
+        for name, value in finite.items() if self._events else ():
+            self._events.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        if events := vars(self).get("_events"):
+            events.close()

@@ -1,0 +1,52 @@
+"""The time and money of one attempt, and the run's budget."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..rules.plan import Plan
+from ..spec.schema import Task
+from ..store.costs import hourly_price, is_spent
+from ..store.records import Cause, TaskStatus
+from ..store.runs import Run
+from .causes import Failure
+
+OVER_BUDGET = Failure(Cause.PREEMPTED, "the run reached its --max-cost")
+
+_SHORTEST_PAUSE = 0.2
+_LONGEST_PAUSE = 30
+
+
+class Meter:
+    """Each worker keeps its own cost in its status and sums those of the run, so no process has to stay and watch."""
+
+    def __init__(self, run: Run, task: Task, plan: Plan, status: TaskStatus, update: Callable[..., None]) -> None:
+        self._run, self._before, self._update = run, status, update
+        self._price = hourly_price(run.record.prices, task.options.resources, plan.target)
+        self._started = self._written = time.monotonic()
+        self._statuses: dict[str, TaskStatus] = {}
+        # A hundred looks in the time in which this task alone would spend the budget.
+        budget = run.record.max_cost
+        pause = 36 * budget / self._price if budget is not None and self._price else _LONGEST_PAUSE
+        self.pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    def reading(self) -> dict[str, Any]:
+        """The fields of the task's status."""
+        seconds = time.monotonic() - self._started
+        cost = None if self._price is None else (self._before.cost or 0) + self._price * seconds / 3600
+        return {"seconds": self._before.seconds + seconds, "cost": cost}
+
+    def is_over_budget(self) -> bool:
+        """If it is, the rest of the run is cancelled too."""
+        run = self._run
+        if self._price is not None and time.monotonic() - self._written >= self.pause:
+            self._update(**self.reading())
+            self._written = time.monotonic()
+        if run.record.max_cost is None:
+            return False
+        for task_id in run.touched_tasks():
+            if task_id not in self._statuses or self._statuses[task_id].state.is_active:
+                self._statuses[task_id] = run.status(task_id)
+        if is_over := is_spent(run.record.max_cost, self._statuses.values()):
+            run.cancel_request.touch()
+        return is_over

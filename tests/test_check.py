@@ -1,0 +1,92 @@
+"""`launch check` with XLA's real CUDA compiler, on a machine that needs no GPU, and from a config alone."""
+
+import json
+
+import pytest
+from random_model import LLAMA_1B, TINY, write_config
+from support import CONFIGS, Workspace, by_id
+
+SPEC = CONFIGS / "qad.yaml"
+LANES = ("import", "calibrate", "quantize", "dataset", "train", "eval_qad")
+ONE_OF_EACH = ["steps.rtn=null", "steps.eval_rtn=null", "steps.eval_yaqa=null"]
+# Each shape is another compilation of the same programs.
+ONE_SHAPE = "steps.quantize.with.layers=[{match: '*', bits: 16}, {match: '*.down_projection', bits: 4}]"
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Workspace(tmp_path_factory.mktemp("check")) as workspace:
+        write_config(workspace.path / "tiny", **TINY)
+        write_config(workspace.path / "1b", **LLAMA_1B)
+        workspace.write("text.txt", "some text " * 100_000)
+        workspace.write("launch-site.yaml", "prices: {t4: 0.6, l4: 0.8, a100: 2.1, h100: 4}")
+        yield workspace
+
+
+def pipeline(workspace, *arguments, status=0):
+    return workspace.json("check", SPEC, "vars.model=tiny", *ONE_OF_EACH, ONE_SHAPE, *arguments, status=status)
+
+
+def one_step(workspace, lane, settings, *arguments, status=0):
+    workspace.write("one.yaml", json.dumps({"steps": {"one": {"lane": lane, "with": settings}}}))
+    return workspace.json("check", "one.yaml", *arguments, status=status)
+
+
+@pytest.mark.parametrize("gpu", ["t4", "t4:2", "a100", "l4", "h100", "b200", "rtx-5090"])
+def test_every_lane_compiles(shared, gpu):
+    document = pipeline(shared, "--gpu", gpu, "--parallel", "tensor")
+    found = {task["step"]: (task["basis"], task["compiles"], task["fits"]) for task in document["tasks"]}
+    assert document["ok"] and found == dict.fromkeys(LANES, ("compiled", True, True)), document
+    assert all(0 < task["peak_mib"] < task["available_mib"] for task in document["tasks"][1:])
+
+
+def test_outcomes_are_cached_and_run_still_needs_the_weights(shared):
+    first = pipeline(shared, "--gpu", "t4")
+    shared.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    again = shared.launch("check", SPEC, "vars.model=tiny", *ONE_OF_EACH, ONE_SHAPE, "--gpu", "t4")
+    del shared.env["PYTHONPROFILEIMPORTTIME"]
+    assert "Compiling" not in again.stderr and " jax\n" not in again.stderr
+    assert "The job compiles and fits" in again.stdout and "(rough)" in again.stdout
+    assert first["cards"][0]["cost"] == pytest.approx(0.6 * sum(task["seconds"] for task in first["tasks"][1:]) / 3600)
+    assert "has no *.safetensors" in shared.launch("run", SPEC, "vars.model=tiny", status=2).stderr
+
+
+def test_a_t4_without_the_activations_rule_fails_as_xla_does(shared):
+    document = one_step(
+        shared, "qad.dataset", {"model": "tiny"}, "rules.disable=[activations]", "--gpu", "t4", status=3
+    )
+    (task,) = document["tasks"]
+    assert not document["ok"] and task["compiles"] is False
+    assert "UNIMPLEMENTED: Unsupported algorithm on the current device(s): ALG_DOT_BF16_BF16_F32" in task["reason"]
+    assert "The rule activations does that" in task["reason"]
+
+
+def test_a_job_that_does_not_fit_is_told_what_would(shared):
+    settings = {"model": "1b", "data": "text.txt", "tokens": 512, "batch_size": 1}
+    (task,) = one_step(shared, "yaqa.calibrate", settings, "--gpu", "t4", status=3)["tasks"]
+    assert (task["compiles"], task["fits"]) == (True, False) and task["peak_mib"] > 15360 > task["available_mib"]
+    assert task["remedies"] == ["steps.one.with.layer_groups=2", "by its memory, --gpu l4 or a100-40gb or l40s"]
+    (task,) = one_step(shared, "yaqa.calibrate", settings | {"layer_groups": "auto"}, "--gpu", "t4")["tasks"]
+    assert task["fits"] and task["chosen"] == {"layer_groups": 2}
+
+
+def test_a_model_that_is_too_large_for_one_card_is_split(shared):
+    shared.write("small.yaml", "cards: {small: {arch: 8.9, memory_mib: 5500, multiprocessors: 20}}")
+    shared.env["LAUNCH_SITE"] = "small.yaml"
+    settings = {"model": "1b", "original": "1b", "tokens": 64, "batch_size": 1}
+    (task,) = one_step(shared, "eval", settings, "--gpu", "small", status=3)["tasks"]
+    del shared.env["LAUNCH_SITE"]
+    assert task["remedies"][0] == "--gpu small:2 --parallel tensor"
+
+
+def test_another_makers_card_gets_an_estimate_and_a_command_no_check(shared):
+    steps = {
+        "data": {"lane": "qad.dataset", "with": {"model": "tiny", "data": "text.txt"}},
+        "own": {"command": ["true"]},
+    }
+    tasks = by_id(shared.json("check", shared.write("two.yaml", json.dumps({"steps": steps})), "--gpu", "mi300x"))
+    assert [(task["basis"], task["compiles"], task["fits"]) for task in tasks.values()] == [
+        ("estimate", None, True),
+        ("not checked", None, None),
+    ]
+    assert "an estimate" in tasks["data"]["reason"] and tasks["own"]["reason"] == "not checked: it is a command."

@@ -101,7 +101,7 @@ def overrides(job: Job, model: Path, steps: tuple[str, ...]) -> list[str]:
     others = {"rtn", "eval_yaqa", "eval_qad", *STEPS} - {job.step, *steps}
     return [
         *(f"vars.{name}={value}" for name, value in sizes.items()),
-        "steps.train.with.model=${output:rtn}",
+        "steps.train.with={model: '${output:rtn}', learning_rate: 0.001, zero_point_learning_rate: 0.001}",
         *(f"steps.{job.step}.with.{name}={value}" for name, value in job.settings.items()),
         *(f"steps.{name}=null" for name in others),
     ]

@@ -15,6 +15,8 @@ resources: {cpu_fallback: false, cpus: 8, memory: 48G, time: 4h}
 steps:
   rtn: null
   eval_rtn: null
+  calibrate:
+    with: {layer_groups: auto}
   quantize:
     with: {embedding_bits: 8, for_uzu: true}
     resources: &whole {cpus: 8}
@@ -22,5 +24,9 @@ steps:
     with: {batch_size: 8}
     resources: *whole
   train:
-    with: {batch_size: 16, microbatch_size: 4}
+    with:
+      batch_size: 16
+      microbatch_size: auto
+      learning_rate: 0.001
+      zero_point_learning_rate: 0.001
     resources: {grace: 5m}

@@ -2,8 +2,9 @@
 name: qad
 extends: yaqa.yaml
 vars:
-  train_samples: 64   # sequences from the teacher
-  steps: 16
+  data: builtin:starter   # 24 prompts, whose answers calibrate, and then 96 chats that are new to training
+  train_samples: 120   # sequences from the teacher
+  steps: 27
 steps:
   dataset:
     lane: qad.dataset
@@ -12,11 +13,20 @@ steps:
       data: ${vars.data}
       samples: ${vars.train_samples}
       tokens: ${vars.tokens}
-      batch_size: 64
+      batch_size: 24
+      seed: 1   # other answers than calibration had
     resources: {cpus: 1}
   train:
     lane: qad.train
-    with: {model: "${output:quantize}", data: "${output:dataset}", steps: "${vars.steps}"}
+    with:
+      model: ${output:quantize}
+      data: ${output:dataset}
+      steps: ${vars.steps}
+      scale_learning_rate: 0.0002
+      norm_learning_rate: 0.0002
+      # In so few steps no weight reaches another code. For hundreds of steps, set both to 0.001.
+      learning_rate: 0
+      zero_point_learning_rate: 0
     resources: {grace: 2m}   # to write a checkpoint when told to stop
   eval_qad:
     lane: eval

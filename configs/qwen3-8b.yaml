@@ -8,7 +8,7 @@ resources: {memory: 128G, time: 12h}
 steps:
   calibrate:
     # The output factors of the MLPs alone would take 40 GiB.
-    with: {widest_output: 8192, layer_groups: 2}
+    with: {widest_output: 8192}
     shards: 4
     resources: {grace: 5m}
   train:

@@ -2,4 +2,4 @@
 name: sweep
 extends: qad.yaml
 sweep:
-  steps.train.with.scale_learning_rate: [0.00015, 0.0003, 0.0006]
+  steps.train.with.scale_learning_rate: [0.0001, 0.0002, 0.0004]

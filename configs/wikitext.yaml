@@ -18,4 +18,9 @@ steps:
     with: {batch_size: 16}
     resources: *whole
   train:
-    with: {validation_samples: 16}
+    with:   # the lane's own rates
+      validation_samples: 16
+      learning_rate: 0.001
+      scale_learning_rate: 0.0003
+      zero_point_learning_rate: 0.001
+      norm_learning_rate: 0.0003

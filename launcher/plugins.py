@@ -1,22 +1,34 @@
 """Finding lanes and backends by their entry points."""
 
 from functools import cache
-from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, version
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from .errors import LaunchError, Refusal, suggest
+from .install import install_line
 from .lane import Lane
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 LANES = "launcher.lanes"
 BACKENDS = "launcher.backends"
 
 
 @cache
-def installed(group: str) -> dict[str, EntryPoint]:
+def installed(group: str) -> "dict[str, EntryPoint]":
+    from importlib.metadata import entry_points  # A local run of commands does without it, and starts a tenth sooner.
+
     return {point.name: point for point in entry_points(group=group)}
 
 
+def is_installed(group: str, name: str) -> bool:
+    return (group, name) == (BACKENDS, "local") or name in installed(group)
+
+
 def load(group: str, name: str) -> Any:
+    if (group, name) == (BACKENDS, "local"):
+        return import_module(".backends.local", __package__).LocalBackend
     if name not in installed(group):
         noun = group.removeprefix("launcher.").removesuffix("s")
         raise LaunchError(f"there is no {noun} {name!r}. {suggest(name, installed(group))}")
@@ -37,10 +49,12 @@ def load_lane(name: str) -> Lane[Any]:
 
 @cache
 def lane_versions(name: str) -> dict[str, str]:
+    from importlib.metadata import PackageNotFoundError, version
+
     try:
         return {package: version(package) for package in load_lane(name).packages}
     except PackageNotFoundError as error:
         raise Refusal(
             f"the lane {name} needs the package {error.name}, which is not installed. "
-            "For the lanes that come with launch, run `pip install '.[lanes]'` in its checkout."
+            f"For the lanes that come with launch, run `{install_line('lanes')}`."
         ) from None

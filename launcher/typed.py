@@ -20,6 +20,7 @@ from .errors import BadValue, Key, suggest
 # `${output:STEP}` stays in a value as written until the worker knows the folder.
 OUTPUT_PREFIX = "${output:"
 
+_PLAIN = {str, int, float, bool, NoneType}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -28,17 +29,24 @@ def structure[T](kind: type[T], value: object, key: Key = ()) -> T:
 
 
 def unstructure(value: Any) -> Any:
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, Enum):
         return value.value
-    if value is None or isinstance(value, str | int | float):
+    if isinstance(value, str | int | float):
         return value
     if isinstance(value, Path) or hasattr(value, "parse"):
         return str(value)
     if is_dataclass(value):
-        return {field.name: unstructure(getattr(value, field.name)) for field in fields(value)}
+        return {name: unstructure(getattr(value, name)) for name in _field_names(type(value))}
     if isinstance(value, Mapping):
         return {name: unstructure(item) for name, item in value.items()}
     return [unstructure(item) for item in value]
+
+
+@cache
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in fields(kind)]
 
 
 def type_name(kind: Any) -> str:
@@ -63,10 +71,12 @@ def _unalias(kind: Any) -> Any:
 
 
 def _convert(kind: Any, value: Any, key: Key) -> Any:
+    if kind is str and type(value) is str and "\0" not in value:
+        return value
     kind = _unalias(kind)
     if kind is Any:
         return value
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin, arguments = (None, ()) if type(kind) is type else (get_origin(kind), get_args(kind))
     if origin in (Union, UnionType):
         return _union(arguments, value, key)
     if origin in (tuple, list):

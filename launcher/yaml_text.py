@@ -40,8 +40,10 @@ def read_file(path: Path) -> tuple[Any, dict[Key, int]]:
         raise LaunchError(f"{path}: cannot read the file: {error.strerror}.") from None
     if len(data) > _MOST_BYTES:
         raise LaunchError(f"{path}: a YAML file may be at most {_MOST_BYTES // 2**20} MiB. Is this the right file?")
+    has_mark = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8-sig")
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode("utf-16" if has_mark else unmarked)
     except UnicodeError:
         raise LaunchError(f"{path}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     return read_text(text, str(path))
@@ -49,6 +51,10 @@ def read_file(path: Path) -> tuple[Any, dict[Key, int]]:
 
 def read_text(text: str, name: str) -> tuple[Any, dict[Key, int]]:
     """The document, and the line of each key in it."""
+    if slip := re.search(
+        r"^[ \t]*(```|[\xa0\u2000-\u200b\u202f\u3000])|^[ \t-]*[\w.-]+:[\xa0\u202f\u3000]", text, re.M
+    ):
+        _check_not_pasted(text, name, slip)
     try:
         reader = _Reader(name, yaml.parse(text, _LOADER))
         return reader.document(), reader.lines
@@ -62,6 +68,18 @@ def read_text(text: str, name: str) -> tuple[Any, dict[Key, int]]:
         raise LaunchError(
             f"{name}: this holds control characters, which YAML forbids. Save it as plain text."
         ) from None
+
+
+def _check_not_pasted(text: str, name: str, slip: re.Match[str]) -> None:
+    """What comes along when a spec is copied from a page. Inside a block or quoted text it is only text."""
+    with suppress(yaml.YAMLError):
+        for token in yaml.scan(text, yaml.SafeLoader):
+            if getattr(token, "style", None) and token.start_mark.index < slip.end() <= token.end_mark.index:
+                return
+    line = text.count("\n", 0, slip.end()) + 1
+    if slip[1] == "```":
+        raise LaunchError(f"{name}:{line}: this is a Markdown fence, and not YAML. Remove the lines with ```.")
+    raise LaunchError(f"{name}:{line}: this has U+{ord(slip[0][-1]):04X}, which looks like a space. Type a plain one.")
 
 
 def _line(event: Any) -> int:

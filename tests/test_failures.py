@@ -7,6 +7,7 @@ from launcher.rules.failures import KNOWN, diagnose
 TRACEBACK = "Traceback (most recent call last):"
 OOM = "jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8.00GiB."
 SAMPLES = {
+    "disk-full": "OSError: [Errno 28] No space left on device",
     "rewrite": "launch: error: cannot apply the rewrite torch.blas to this torch",
     "bf16-algorithm": "UNIMPLEMENTED: Unsupported algorithm on the current device(s): ALG_DOT_BF16_BF16_F32",
     "mesh": "Length of device assignment 1 is not equal to the size of the mesh 2",

@@ -164,6 +164,8 @@ def test_a_newer_or_damaged_record_is_named(workspace):
     record.write_text(record.read_text().replace('"format": 1', '"format": 99'))
     assert "Upgrade" in workspace.launch("status", status=2).stderr
     record.write_text("{")
+    assert "its spare copy is read" in workspace.launch("status").stderr
+    record.with_name("run.spare.json").unlink()
     assert f"{record} is damaged" in workspace.launch("status", status=2).stderr
 
 

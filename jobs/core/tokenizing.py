@@ -81,14 +81,13 @@ class Rows:
                 self._warn(f"{source} ends after {taken[index]} sequences, so the other sources get its share.")
 
     def _repeated(self, share: Share) -> Iterator[Row]:
-        """Prompts alone are read round again, since each answer is new."""
-        while True:
-            kinds = set()
-            for row in self._of_source(share):
-                kinds.add(row.start == len(row.ids))
-                yield row
-            if kinds != {True}:
-                return
+        """A source's prompts are read round again, since each answer is new."""
+        has_prompts = False
+        for row in self._of_source(share):
+            has_prompts |= row.start == len(row.ids)
+            yield row
+        while has_prompts:
+            yield from (row for row in self._of_source(share) if row.start == len(row.ids))
 
     def _of_source(self, share: Share) -> Iterator[Row]:
         if is_dataset(share.source):

@@ -28,11 +28,11 @@ type Data = Source | tuple[Source | Share, ...]
 
 DATA_HELP = (
     "a text, JSON Lines or Parquet file, a folder, `hf://datasets/owner/name`, a `qad.dataset` output, "
-    "`builtin:prompts`, `builtin:heldout`, or a list of those or of `{source, weight}`"
+    "`builtin:prompts`, `builtin:starter`, `builtin:heldout`, or a list of those or of `{source, weight}`"
 )
 DATASET_RECORD = "dataset.json"
 
-_BUILTIN = {f"builtin:{name}": Path(__file__).with_name(f"{name}.jsonl") for name in ("prompts", "heldout")}
+_BUILTIN = {f"builtin:{name}": Path(__file__).with_name(f"{name}.jsonl") for name in ("prompts", "starter", "heldout")}
 _HUB_DATA = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[^/\s]+))?(/(?P<files>.*))?")
 _NOT_DATA = re.compile(r"(^|/)(\.|readme|license|dataset_info|state\.json)", re.I)
 _CHECKED_RECORDS = 1000

@@ -12,7 +12,7 @@ from typing import IO, Any, ClassVar
 from .. import site
 from ..errors import BadValue, LaunchError, suggest
 from ..hardware.target import Target
-from ..plugins import BACKENDS, installed, load
+from ..plugins import BACKENDS, installed, is_installed, load
 from ..spec.schema import Resources, Task
 from ..store.costs import read_prices
 from ..store.files import try_lock
@@ -100,13 +100,13 @@ def choose_backend(name: str) -> Backend:
     """`name` is a site of the site file, or a backend with its default settings."""
     with site.section("sites") as given:
         sites = structure(dict[str, dict[str, Any]], given, ("sites",))
-        if name not in sites and name not in installed(BACKENDS):
+        if name not in sites and not is_installed(BACKENDS, name):
             raise LaunchError(
                 f"--on: there is no backend or site {name!r}. {suggest(name, [*installed(BACKENDS), *sites])}"
             )
         settings = dict(sites.get(name, {}))
         kind = settings.pop("backend", name)
-        if not isinstance(kind, str) or kind not in installed(BACKENDS):
+        if not isinstance(kind, str) or not is_installed(BACKENDS, kind):
             raise BadValue(("sites", name, "backend"), f"name a backend. {suggest(str(kind), installed(BACKENDS))}")
         prices = read_prices(settings.pop("prices", None), ("sites", name, "prices"))
         backend = _build(kind, settings, name)

@@ -20,6 +20,7 @@ from ..hardware import host
 from ..hardware.device import Device
 from ..hardware.software import inspect_software
 from ..hardware.target import Target
+from ..install import install_line
 from ..lane import Shard
 from ..plugins import lane_versions
 from ..rules.builtin.wheels import jax_cuda
@@ -33,8 +34,6 @@ from ..store.files import write_json
 from ..store.home import Home
 from ..store.logs import tail
 from ..typed import structure, unstructure
-
-INSTALL_HINT = "Run `pip install 'launch[check]'` for the CUDA compiler."
 
 # Each takes more than a gigabyte.
 _MOST_CHILDREN = 2
@@ -59,7 +58,7 @@ def why_estimated(target: Target) -> str | None:
     if any(card.capability is None for card in target.cards):
         return "Only NVIDIA's cards can be compiled for in their absence."
     if cuda_compiler() is None:
-        return INSTALL_HINT
+        return f"For the CUDA compiler, run `{install_line('check')}`."
     if cuda_compiler() == 13 and any(card.capability_in(below=(7, 5)) for card in target.cards):
         return "CUDA 13 cannot compile for this card. Install jax[cuda12] in its place."
     return None

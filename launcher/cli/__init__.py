@@ -1,10 +1,12 @@
 """The `launch` command. Each verb is a module here, imported only when it is used."""
 
+import errno
 import importlib
 import json
 import os
 import sys
 from collections.abc import Sequence
+from gc import freeze, set_threshold
 from itertools import takewhile
 
 import click
@@ -12,19 +14,9 @@ import click
 from ..errors import LaunchError, suggest
 
 _VERBS = (
-    "run",
-    "exec",
-    "plan",
-    "check",
-    "status",
-    "logs",
-    "cancel",
-    "resume",
-    "fetch",
-    "devices",
-    "rules",
-    "lanes",
-    "doctor",
+    *("init", "check", "plan", "run", "exec"),
+    *("status", "logs", "cancel", "resume", "fetch", "report", "gc"),
+    *("devices", "rules", "lanes", "doctor", "completion"),
 )
 _INTERRUPTED = 130
 
@@ -51,6 +43,8 @@ def launch() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Imports and planning make many objects and hardly any garbage.
+    set_threshold(100_000)
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         status = launch.main(arguments, prog_name="launch", standalone_mode=False) or 0
@@ -66,7 +60,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
             error.show()
         else:
             message, status = str(error), getattr(error, "exit_status", 1)
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                message += ". Free some space, as with `launch gc`, and go on. What has finished is kept."
             click.echo(f"error: {message}", err=True)
         if "--json" in takewhile("--".__ne__, arguments):
             click.echo(json.dumps({"error": message}))
+    # Spares the interpreter a last look for garbage.
+    freeze()
     sys.exit(status)

@@ -11,14 +11,24 @@ from typing import Any
 import click
 
 from ..errors import BadValue, Key, LaunchError, suggest
-from ..hardware.target import GpuRequest, UnknownCard
+from ..hardware.catalog import card_names
+from ..hardware.target import ANY_CARD, AUTO_CARD, NO_CARD, GpuRequest, UnknownCard
 from ..spec.schema import Options, Parallel, Task
 from ..store.home import Home
-from ..store.runs import Run
+from ..store.runs import Run, run_ids
+
+
+def complete_runs(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    return [run_id for run_id in run_ids(Home.find()) if run_id.startswith(typed)]
+
+
+def _complete_cards(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    return [name for name in (*card_names(), ANY_CARD, AUTO_CARD, NO_CARD) if name.startswith(typed.lower())]
+
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout.")
 detach_option = click.option("--detach", is_flag=True, help="Return at once. The run outlives this terminal.")
-run_argument = click.argument("run_id", metavar="[RUN]", required=False)
+run_argument = click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_runs)
 task_argument = click.argument("task", metavar="[TASK]", required=False)
 
 
@@ -59,10 +69,15 @@ _gpus_option = click.option(
     "gpus",
     metavar="CARD[:N]",
     callback=_parse_gpus,
+    shell_complete=_complete_cards,
     help="The card, such as t4, h100:2, any or none. Of a list, or with auto, the cheapest that fits.",
 )
 _gpu_option = click.option(
-    "--gpu", metavar="CARD[:N]", callback=_parse_gpu, help="The card, such as t4, h100:2, any or none."
+    "--gpu",
+    metavar="CARD[:N]",
+    callback=_parse_gpu,
+    shell_complete=_complete_cards,
+    help="The card, such as t4, h100:2, any or none.",
 )
 _parallel_option = click.option(
     "--parallel", type=click.Choice(Parallel, case_sensitive=False), help="The mesh over several cards."
@@ -98,7 +113,7 @@ def read_options(
     gpu: GpuRequest | None, python: str | None, spec: Path | None, overrides: Sequence[str], disable: Sequence[str]
 ) -> Iterator[tuple[Options, GpuRequest | None]]:
     """Takes what `command_options` gathered. An error in the block gets the place of the setting that caused it."""
-    # Verbs that read no spec are spared OmegaConf's import.
+    # Verbs that read no spec are spared these imports.
     from ..spec.document import Document
     from ..spec.graph import shared_options
 

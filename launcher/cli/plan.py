@@ -30,7 +30,10 @@ def plan(spec: Path, backend: str, as_json: bool, **choices: Any) -> None:
     warn(planned.plan for planned in job.tasks)
     requests = chosen.requests([planned.task for planned in job.tasks if planned.hit is None])
     if as_json:
-        print_json({"name": job.name, "tasks": [_document(planned, requests) for planned in job.tasks]})
+        plans = {key: plan_document(plan) for key, plan in {id(each.plan): each.plan for each in job.tasks}.items()}
+        print_json(
+            {"name": job.name, "tasks": [_document(each, requests) | plans[id(each.plan)] for each in job.tasks]}
+        )
         return
     rows = (
         (
@@ -44,7 +47,8 @@ def plan(spec: Path, backend: str, as_json: bool, **choices: Any) -> None:
     )
     click.echo(table(("task", "runs", "state", "after"), rows))
     steps_by_changes: dict[str, dict[str, None]] = {}
-    for planned in job.tasks:
+    kinds = ((each.task.step, bool(each.task.merges), id(each.plan), requests.get(each.task.id)) for each in job.tasks)
+    for planned in dict(zip(kinds, job.tasks, strict=True)).values():
         step = f"{planned.task.step} (merge)" if planned.task.merges else planned.task.step
         steps_by_changes.setdefault(plan_lines(planned.plan, requests.get(planned.task.id)), {})[step] = None
     for changes, steps in steps_by_changes.items():
@@ -52,7 +56,7 @@ def plan(spec: Path, backend: str, as_json: bool, **choices: Any) -> None:
 
 
 def _document(planned: PlannedTask, requests: dict[str, str]) -> dict[str, Any]:
-    task, plan = planned.task, planned.plan
+    task = planned.task
     return describe_task(task) | {
         "cached": planned.hit is not None,
         "needs": task.needs,
@@ -61,5 +65,4 @@ def _document(planned: PlannedTask, requests: dict[str, str]) -> dict[str, Any]:
         "command": task.command or None,
         "request": requests.get(task.id),
         "secrets": task.options.secrets,
-        **plan_document(plan),
     }

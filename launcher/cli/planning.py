@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..backends import Backend
 from ..errors import BadValue, LaunchError, Refusal
-from ..hardware.interpreter import find_interpreter
+from ..hardware.interpreter import interpreter_finder
 from ..hardware.software import Software
 from ..hardware.target import ANY_CARD, AUTO_CARD, GpuRequest, UnknownCard, catalog_target
 from ..rules.custom import with_site_rules
@@ -72,7 +72,12 @@ def plan_spec(
     """A job that is only to be checked is planned for the card that it names, and with no look in the cache."""
     document = Document(spec, overrides)
     job = build_job(document, Flags(gpu=gpu, parallel=parallel), to_run=to_run)
-    tasks = [replace(task, options=with_site_rules(task.options)) for task in job.tasks]
+    distinct = {id(task.options): task.options for task in job.tasks}
+    with_rules = {key: found for key, options in distinct.items() if (found := with_site_rules(options)) != options}
+    tasks = [
+        replace(task, options=with_rules[key]) if (key := id(task.options)) in with_rules else task
+        for task in job.tasks
+    ]
     with document.locating_errors():
         _check_no_secret_is_written(tasks)
         home = Home.find() if backend.shares_files and to_run else None
@@ -93,11 +98,14 @@ def plan_tasks(
     keys, digests, planned, inherited = dict(known_keys), Digests(home or Home.find()), [], backend.inherited()
     # A sweep's tasks mostly share their options and their program.
     plans: dict[tuple[str, object], _Planned] = {}
-    checked = set()
+    checked, finders = set(), {}
     for task in tasks:
         with _blaming_step(task, gpu_flag):
-            interpreter = None if task.lane else find_interpreter(task.command, {**inherited, **task.options.env})
-            if (kind := (repr(task.options), (task.lane is None, interpreter))) not in plans:
+            if id(task.options) not in finders:
+                finders[id(task.options)] = repr(task.options), interpreter_finder({**inherited, **task.options.env})
+            options, find = finders[id(task.options)]
+            interpreter = None if task.lane else find(task.command)
+            if (kind := (options, (task.lane is None, interpreter))) not in plans:
                 plans[kind] = _plan(task, backend, to_run)
             (plan, software, unavailable), hit = plans[kind], None
             if home and task.cache and all(task_id in keys for task_id in (*task.inputs.values(), *task.merges)):
@@ -170,5 +178,5 @@ def require_prices(tasks: Sequence[PlannedTask], prices: Mapping[str, float]) ->
 
 
 def backend_notes(tasks: Sequence[PlannedTask], backend: Backend) -> list[str]:
-    asked = dict.fromkeys(planned.task.options.resources for planned in tasks)
+    asked = {id(planned.task.options): planned.task.options.resources for planned in tasks}.values()
     return list(dict.fromkeys(note for resources in asked for note in backend.notes(resources)))

@@ -28,7 +28,7 @@ def resume(run_id: str | None, max_cost: float | None, detach: bool, as_json: bo
     run = Run.find(Home.find(), run_id)
     backend = backend_of(run)
     with stop_requests(detach=detach) as stops:
-        with backend.submitting(run):
+        with backend.submitting(run), run.home.locked():
             statuses = {task_id: run.status(task_id) for task_id in run.tasks}
             kept = {
                 task_id: status

@@ -1,18 +1,21 @@
+import platform
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..backends import choose_backend
+from ..backends import Backend, choose_backend
+from ..plugins import lane_versions
 from ..store.home import Home
 from ..store.records import RunRecord
 from ..store.runs import Run
 from ..store.snapshot import take_snapshot
 from ..typed import unstructure
 from .options import cost_option, detach_option, job_arguments, json_option
-from .planning import plan_on_chosen_card, raise_refusal, require_prices, require_secrets
+from .planning import PlannedJob, plan_on_chosen_card, raise_refusal, require_prices, require_secrets
 from .watch import announce, follow, record_start, stop_requests
 
 
@@ -29,7 +32,29 @@ def run(
 
     Example: launch run configs/qad.yaml vars.samples=64 --gpu t4:2 --parallel tensor
     """
-    chosen = choose_backend(backend)
+    chosen, home = choose_backend(backend), Home.find()
+    with ExitStack() as stack, ExitStack() as until_recorded:
+        # With no cache there is nothing that `gc` could take away, and a bad spec should leave no folder.
+        if had_cache := home.cache.is_dir():
+            until_recorded.enter_context(home.locked())
+        job, record = _planned(spec, chosen, check, max_cost, choices)
+        stops = stack.enter_context(stop_requests(detach=detach))
+        if not had_cache:
+            until_recorded.enter_context(home.locked())
+        new = Run.reserve(home)
+        with chosen.submitting(new):
+            if chosen.is_remote and not all(planned.hit for planned in job.tasks):
+                record = replace(record, snapshot=take_snapshot(new, record.tasks, shares_files=chosen.shares_files))
+            record_start(new, job.tasks)
+            new.publish(record)
+            until_recorded.close()
+            announce(new, job.tasks, chosen)
+        return follow(new, stops, detach=detach, as_json=as_json)
+
+
+def _planned(
+    spec: Path, chosen: Backend, check: bool | None, max_cost: float | None, choices: dict[str, Any]
+) -> tuple[PlannedJob, RunRecord]:
     job, gpu = plan_on_chosen_card(spec, backend=chosen, **choices)
     raise_refusal(job.tasks, need_hardware=True)
     require_secrets(job.tasks, chosen)
@@ -43,7 +68,9 @@ def run(
         flops = check_first(job, chosen, gpu)
     plans = {id(planned.plan): planned.plan for planned in job.tasks}
     indices = {identity: index for index, identity in enumerate(plans)}
-    record = RunRecord(
+    lanes = {planned.task.lane for planned in job.tasks if planned.task.lane}
+    versions = {name: version for lane in sorted(lanes) for name, version in lane_versions(lane).items()}
+    return job, RunRecord(
         name=job.name,
         spec=str(spec.absolute()),
         directory=str(Path.cwd()),
@@ -56,13 +83,5 @@ def run(
         prices=chosen.prices,
         max_cost=max_cost,
         flops=flops,
+        versions={"python": platform.python_version(), **versions},
     )
-    with stop_requests(detach=detach) as stops:
-        new = Run.reserve(Home.find())
-        with chosen.submitting(new):
-            if chosen.is_remote and not all(planned.hit for planned in job.tasks):
-                record = replace(record, snapshot=take_snapshot(new, record.tasks, shares_files=chosen.shares_files))
-            record_start(new, job.tasks)
-            new.publish(record)
-            announce(new, job.tasks, chosen)
-        return follow(new, stops, detach=detach, as_json=as_json)

@@ -9,7 +9,7 @@ import click
 
 from ..spec.schema import Task
 
-_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def say(message: str) -> None:
@@ -48,5 +48,4 @@ def money(cost: float | None) -> str:
 
 
 def label(task: Task) -> str:
-    point = " ".join(f"{key.removeprefix('vars.')}={value}" for key, value in task.point.items())
-    return printable(f"{task.id} ({point})" if point else task.id)
+    return printable(task.label)

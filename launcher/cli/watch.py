@@ -42,7 +42,7 @@ def record_start(run: Run, tasks: Sequence[PlannedTask]) -> None:
             run.set_status(planned.task.id, planned.hit)
         elif planned.task.id in touched:
             earlier = run.status(planned.task.id)
-            kept = {name: getattr(earlier, name) for name in ("attempts", "seconds", "cost", "too_large")}
+            kept = {name: getattr(earlier, name) for name in ("attempts", "seconds", "cost", "too_large", "key")}
             run.set_status(planned.task.id, TaskStatus(**kept))
 
 

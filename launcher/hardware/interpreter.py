@@ -4,10 +4,12 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from .probes.tool import ProbeError, ask
 
@@ -33,7 +35,13 @@ class Interpreter:
 
 def find_interpreter(command: Sequence[str], environment: Mapping[str, str]) -> Interpreter | None:
     """The first Python that the command starts, through wrappers, shell scripts and `uv run`."""
-    return _Reader(dict(environment)).command(list(command), 0)
+    return interpreter_finder(environment)(command)
+
+
+def interpreter_finder(environment: Mapping[str, str]) -> Callable[[Sequence[str]], Interpreter | None]:
+    """For many commands at one moment: it looks at each file once."""
+    variables, which, head = dict(environment), cache(shutil.which), cache(_head)
+    return lambda command: _Reader(dict(variables), which, head).command(list(command), 0)
 
 
 def default_interpreter(environment: Mapping[str, str]) -> str | None:
@@ -43,8 +51,8 @@ def default_interpreter(environment: Mapping[str, str]) -> str | None:
 
 
 class _Reader:
-    def __init__(self, environment: dict[str, str]) -> None:
-        self._environment = environment
+    def __init__(self, environment: dict[str, str], which: Callable[..., Any], head: Callable[[str], str]) -> None:
+        self._environment, self._which, self._head = environment, which, head
         self._isolated_by: str | None = None
 
     def command(self, words: list[str], depth: int) -> Interpreter | None:
@@ -80,7 +88,7 @@ class _Reader:
         self._environment[name] = self._expanded(value)
 
     def _program(self, word: str, arguments: list[str], depth: int) -> Interpreter | None:
-        path, name = shutil.which(self._expanded(word), path=self._environment.get("PATH")), Path(word).name
+        path, name = self._which(self._expanded(word), path=self._environment.get("PATH")), Path(word).name
         if path is None or depth > _MOST_NESTING:
             return None
         if _PYTHON.fullmatch(Path(path).name):
@@ -91,8 +99,8 @@ class _Reader:
             for index, argument in enumerate(arguments):
                 if re.fullmatch(r"-[a-z]*c[a-z]*", argument):
                     return self._script("".join(arguments[index + 1 : index + 2]), depth)
-            return self._script(next(filter(None, map(_head, arguments)), ""), depth)
-        text = _head(path)
+            return self._script(next(filter(None, map(self._head, arguments)), ""), depth)
+        text = self._head(path)
         if not text.startswith("#!"):
             return None
         first = text[2:].partition("\n")[0].split()

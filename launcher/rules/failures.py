@@ -29,6 +29,9 @@ KNOWN: dict[str, Diagnosis] = {
         "A rewrite's target is missing in the installed library.",
         "Install the version that the message names, or put the rule in rules.disable.",
     ),
+    r"No space left on device|Disk quota exceeded": Diagnosis(
+        "disk-full", "The disk is full.", "Free some space, as with `launch gc`, and then run `launch resume`."
+    ),
     r"ALG_DOT_BF16_BF16_F32": Diagnosis(
         "bf16-algorithm",
         "The card has no bfloat16 matmul.",

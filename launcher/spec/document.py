@@ -5,36 +5,29 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import (
-    GrammarParseError,
-    InterpolationKeyError,
-    InterpolationToMissingValueError,
-    MissingMandatoryValue,
-    OmegaConfBaseException,
-    UnsupportedInterpolationType,
-)
-
 from .. import yaml_text
 from ..errors import BadValue, Key, LaunchError, suggest
-from ..typed import OUTPUT_PREFIX
+from .written import NotPlain, Written, at, check_expansion, flatten, names_in, plainly_resolved
 
 MOST_TASKS = 100_000
 
-_SHELL_HINT = r"For a shell variable write $NAME or \${NAME}; for the launcher's environment, ${oc.env:NAME}."
+_MOST_EXTENDED = 32
+
+
+def _omega() -> Any:
+    """Importing OmegaConf takes a fifth of a short run, and a lone plain file does without it."""
+    return import_module(".omega", __package__)
 
 
 class Document:
     def __init__(self, path: Path | None, overrides: Sequence[str] = ()) -> None:
-        OmegaConf.register_resolver(
-            "output", lambda step: f"{OUTPUT_PREFIX}{step}}}", replace=True, annotation_validation="off"
-        )
         self.path = path or Path("the command line")
         self._origins: dict[Key, str] = {}
-        self._config: Any = OmegaConf.create()
+        self._config: Written = {}
         self._pinned: set[str] = set()
         with self.locating_errors():
             if path is not None:
@@ -46,16 +39,13 @@ class Document:
     def locating_errors(self) -> Iterator[None]:
         """Adds the file and line, or the override, to an error about a key."""
         try:
-            try:
-                yield
-            except OmegaConfBaseException as error:
-                raise self._explain(error) from None
+            yield
         except BadValue as error:
             key = error.key
             # A step inherits the options of the spec, so the value may have been written there.
             if key[:1] == ("steps",) and key not in self._origins and len(key) > 3 and key[2:] in self._origins:
                 key, error = key[2:], BadValue(key[2:], error.problem)
-            written = self._written(key)
+            written = at(self._config, key)
             if isinstance(written, str) and (source := re.fullmatch(r"\$\{(vars\.[\w.-]+)\}", written)):
                 variable = tuple(source[1].split("."))
                 if variable in self._origins:
@@ -68,19 +58,21 @@ class Document:
 
     def points(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         """Each combination of sweep values, with the whole spec resolved at it."""
+        check_expansion(self._config)
         axes = self._sweep()
         self._config.pop("sweep", None)
         for values in itertools.product(*axes.values()):
             point = dict(zip(axes, values, strict=True))
-            for key, value in point.items():
-                OmegaConf.update(self._config, key, value, merge=False)
-            yield point, self._resolve(self._config)
+            yield point, self._resolve(point)
 
-    def _resolve(self, node: Any) -> Any:
-        return OmegaConf.to_container(node, resolve=True, throw_on_missing=True) if OmegaConf.is_config(node) else node
+    def _resolve(self, point: dict[str, Any], section: str | None = None) -> Any:
+        try:
+            return plainly_resolved(self._config, point, section)
+        except NotPlain:
+            return _omega().resolved(self._config, point, section)
 
     def _sweep(self) -> dict[str, list[Any]]:
-        given = self._resolve(self._config.get("sweep")) or {}
+        given = self._resolve({}, "sweep") or {}
         if not isinstance(given, dict):
             raise BadValue(("sweep",), "expected keys with lists of values, as in `vars.samples: [32, 128]`.")
         axes = {key: values for key, values in given.items() if values is not None and key not in self._pinned}
@@ -107,6 +99,8 @@ class Document:
                 raise LaunchError(f"{place}: there is no file {base_path}. Name one spec, relative to this one.")
             if base_path.resolve() in (*extending, path.resolve()):
                 raise LaunchError(f"{place}: {base} leads back to this file. Break the circle.")
+            if len(extending) >= _MOST_EXTENDED:
+                raise LaunchError(f"{place}: specs may extend each other {_MOST_EXTENDED} deep. Merge some of them.")
             self._merge_file(base_path, (*extending, path.resolve()))
         for key, line in lines.items():
             self._origins[key] = self._origins[tuple(".".join(key).split("."))] = f"{path}:{line}"
@@ -114,8 +108,8 @@ class Document:
 
     def _merge(self, data: dict[str, Any]) -> None:
         data = _respell(data)
-        _check_shapes(OmegaConf.to_container(self._config), data, ())
-        self._config = OmegaConf.unsafe_merge(self._config, OmegaConf.create(data))
+        _check_shapes(self._config, data, ())
+        self._config = _omega().merged(self._config, data) if self._config else data
 
     def _override(self, override: str) -> None:
         name, equals, text = override.partition("=")
@@ -138,77 +132,28 @@ class Document:
             return
         self._check_target(key, key)
         self.pin(".".join(key))
-        try:
-            OmegaConf.update(self._config, ".".join(key), value, merge=isinstance(value, dict))
-        except GrammarParseError:
-            raise
-        except (OmegaConfBaseException, TypeError, ValueError, IndexError):
-            raise BadValue(
-                key, "this does not fit the list that is there. Give an index in it, or a whole new list."
-            ) from None
+        self._config = _omega().overridden(self._config, key, value)
 
     def _check_target(self, key: Key, reported: Key) -> None:
         """The schema cannot catch a misspelt variable or step, since those names are the user's own."""
         if key[0] == "extends" or (key[0] in ("name", "sweep") and reported[0] == "sweep"):
             raise BadValue(reported, f"{key[0]} cannot be changed this way. Edit the file.")
-        if key[0] == "steps" and len(key) > 2 and self._written(key[:2]) is None:
-            raise BadValue(reported, f"there is no step {key[1]!r}. {suggest(key[1], self._names('steps'))}")
+        if key[0] == "steps" and len(key) > 2 and at(self._config, key[:2]) is None:
+            raise BadValue(reported, f"there is no step {key[1]!r}. {suggest(key[1], names_in(self._config, 'steps'))}")
         if key[0] == "vars" and len(key) > 1:
-            variables = self._names("vars")
-            used = re.search(rf"[{{:]\s*{re.escape('.'.join(key))}(?![\w-])", str(OmegaConf.to_container(self._config)))
-            parent = self._written(key[:-1])
+            variables = names_in(self._config, "vars")
+            used = re.search(rf"[{{:]\s*{re.escape('.'.join(key))}(?![\w-])", str(self._config))
+            parent = at(self._config, key[:-1])
             name = ".".join(key[1:])
             if not used and name not in variables and not (key[1] in variables and not isinstance(parent, dict)):
                 raise BadValue(reported, f"the spec has no variable {name!r}. {suggest(name, variables)}")
-        elif len(key) == 1 and key[0] in self._names("vars") and key[0] not in self._config:
+        elif len(key) == 1 and key[0] in names_in(self._config, "vars") and key[0] not in self._config:
             raise BadValue(reported, f"unknown key. Did you mean 'vars.{key[0]}'?")
-
-    def _names(self, section: str) -> list[str]:
-        written = self._written((section,))
-        if not isinstance(written, dict):
-            return []
-        return [*written, *_flatten(written)] if section == "vars" else list(written)
-
-    def _written(self, key: Key) -> Any:
-        """The value at `key` as it was typed, with no interpolation resolved."""
-        value: Any = OmegaConf.to_container(self._config)
-        for part in key:
-            value = value.get(part) if isinstance(value, dict) else None
-        return value
 
     def _origin(self, key: Key) -> str:
         return next(
             (self._origins[key[:end]] for end in range(len(key), 0, -1) if key[:end] in self._origins), str(self.path)
         )
-
-    def _explain(self, error: OmegaConfBaseException) -> BadValue:
-        key = tuple(re.findall(r"[^.\[\]]+", str(error.full_key or "")))
-        message = str(error).splitlines()[0]
-        if isinstance(error, MissingMandatoryValue | InterpolationToMissingValueError):
-            unset = (name for name, value in _flatten(self._written(())).items() if value == "???")
-            name = next(unset, ".".join(key))
-            return BadValue(tuple(name.split(".")), f"the value is still ???. Pass {name}=VALUE.")
-        if isinstance(error, InterpolationKeyError) and (quoted := re.search(r"'([^']*)'", message)):
-            variables = [f"vars.{variable}" for variable in self._names("vars")]
-            hint = _SHELL_HINT if quoted[1].isupper() else suggest(quoted[1], variables)
-            return BadValue(key, f"${{{quoted[1]}}} names nothing in the spec. {hint}")
-        if isinstance(error, GrammarParseError | UnsupportedInterpolationType):
-            return BadValue(
-                key,
-                f"cannot read the ${{...}} here ({message}). Write ${{vars.NAME}} or ${{output:STEP}}. {_SHELL_HINT}",
-            )
-        return BadValue(key, message)
-
-
-def _flatten(mapping: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in mapping.items():
-        flat |= (
-            {f"{key}.{inner}": item for inner, item in _flatten(value).items()}
-            if isinstance(value, dict)
-            else {key: value}
-        )
-    return flat
 
 
 def _respell(data: dict[str, Any]) -> dict[str, Any]:
@@ -218,7 +163,7 @@ def _respell(data: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(scope, dict) or not isinstance(scope.get("rewrites"), dict):
             return scope
         nested: dict[str, Any] = {}
-        for key, value in _flatten(scope["rewrites"]).items():
+        for key, value in flatten(scope["rewrites"]).items():
             library, _, name = key.partition(".")
             nested[library] = {**(nested.get(library) or {}), name: value} if name else value
         return scope | {"rewrites": nested}
@@ -227,7 +172,7 @@ def _respell(data: dict[str, Any]) -> dict[str, Any]:
     if isinstance(data.get("steps"), dict):
         data["steps"] = {name: nest_rewrites(step) for name, step in data["steps"].items()}
     if isinstance(data.get("sweep"), dict):
-        data["sweep"] = _flatten(data["sweep"])
+        data["sweep"] = flatten(data["sweep"])
     return data
 
 

@@ -66,6 +66,9 @@ class _Builder:
     def __init__(self, flags: Flags, to_run: bool) -> None:
         self._flags, self._to_run = flags, to_run
         self._parsed: dict[str, tuple[Step, str]] = {}
+        self._options: dict[str, Options] = {}
+        self._option_texts: dict[int, str] = {}
+        self._orders: dict[object, list[str]] = {}
         self._checked_options: set[str] = set()
         self._nodes: dict[tuple[Any, ...], _Node] = {}
         self._rank: dict[str, int] = {}
@@ -74,7 +77,10 @@ class _Builder:
     def add(self, point: dict[str, Any], spec: dict[str, Any]) -> None:
         steps = self._parse(spec)
         here: dict[str, _Node] = {}
-        for name in _in_order({name: step for name, (step, _) in steps.items()}):
+        edges = {name: (*step.reads, *step.follows) for name, (step, _) in steps.items()}
+        if (shape := tuple(edges.items())) not in self._orders:
+            self._orders[shape] = _in_order(edges)
+        for name in self._orders[shape]:
             step, identity = steps[name]
             before = {other: here[other] for other in (*step.reads, *step.follows)}
             self._rank.setdefault(name, len(self._rank))
@@ -104,10 +110,28 @@ class _Builder:
         for name, written in given.items():
             text = repr((name, written, shared_text, list(given)))
             if text not in self._parsed:
-                step = parse_step(name, written, shared, self._flags, given)
-                self._parsed[text] = step, json.dumps(unstructure(replace(step, settings=None)), sort_keys=True)
+                step = parse_step(name, written, shared, self._flags, given, self._options)
+                self._parsed[text] = step, self._identity(step)
             steps[name] = self._parsed[text]
         return steps
+
+    def _identity(self, step: Step) -> str:
+        task = step.task
+        if id(task.options) not in self._option_texts:
+            self._option_texts[id(task.options)] = json.dumps(unstructure(task.options), sort_keys=True)
+        settings = task.settings and json.dumps(task.settings, sort_keys=True)
+        own = (
+            task.step,
+            task.lane,
+            settings,
+            task.command,
+            task.cache,
+            task.files,
+            step.shards,
+            step.reads,
+            step.follows,
+        )
+        return repr(own) + self._option_texts[id(task.options)]
 
     def tasks(self) -> tuple[Task, ...]:
         nodes = list(self._nodes.values())
@@ -126,9 +150,8 @@ class _Builder:
         return tuple(tasks)
 
 
-def _in_order(steps: dict[str, Step]) -> list[str]:
+def _in_order(edges: dict[str, tuple[str, ...]]) -> list[str]:
     """The order they were written in, except that a step comes after those it needs."""
-    edges = {name: (*step.reads, *step.follows) for name, step in steps.items()}
     try:
         TopologicalSorter(edges).prepare()
     except CycleError as error:
@@ -137,7 +160,7 @@ def _in_order(steps: dict[str, Step]) -> list[str]:
             ("steps", circle[0]), f"these steps wait for each other: {' -> '.join(circle)}. Remove an edge."
         ) from None
     order: dict[str, None] = {}
-    stack = list(reversed(steps))
+    stack = list(reversed(edges))
     while stack:
         if waiting := [other for other in edges[stack[-1]] if other not in order]:
             stack += reversed(waiting)

@@ -86,6 +86,11 @@ class Task:
     # The ids of the shards, if this task combines them.
     merges: tuple[str, ...] = ()
 
+    @property
+    def label(self) -> str:
+        point = " ".join(f"{key.removeprefix('vars.')}={value}" for key, value in self.point.items())
+        return f"{self.id} ({point})" if point else self.id
+
 
 def map_text(value: Any, change: Callable[[str], Any]) -> Any:
     if isinstance(value, dict):
@@ -97,7 +102,8 @@ def map_text(value: Any, change: Callable[[str], Any]) -> Any:
 
 def referenced_steps(value: Any) -> list[str]:
     steps: list[str] = []
-    map_text(value, lambda text: steps.extend(_OUTPUT_REFERENCE.findall(text)))
+    if OUTPUT_PREFIX in repr(value):
+        map_text(value, lambda text: steps.extend(_OUTPUT_REFERENCE.findall(text)))
     return steps
 
 

@@ -79,7 +79,15 @@ def parse_options(scope: Mapping[str, Any], key: Key) -> Options:
     return options
 
 
-def parse_step(name: str, given: Any, shared: Mapping[str, Any], flags: Flags, step_names: Collection[str]) -> Step:
+def parse_step(
+    name: str,
+    given: Any,
+    shared: Mapping[str, Any],
+    flags: Flags,
+    step_names: Collection[str],
+    known_options: dict[str, Options] | None = None,
+) -> Step:
+    """`known_options` remembers those of earlier calls, which a sweep's tasks mostly share."""
     key = ("steps", name)
     if not _STEP_NAME.fullmatch(name):
         raise BadValue(key, "a step's name is up to 64 letters, digits, `_` and `-`. Rename it.")
@@ -92,7 +100,10 @@ def parse_step(name: str, given: Any, shared: Mapping[str, Any], flags: Flags, s
     if bool(keys.lane) == bool(keys.command):
         raise BadValue(key, "a step has either a `lane` or a `command`. Give exactly one.")
 
-    task = Task(id=name, step=name, options=_step_options(given, shared, flags, key))
+    known_options = {} if known_options is None else known_options
+    if (text := repr((shared, [given.get(option) for option in OPTION_KEYS]))) not in known_options:
+        known_options[text] = _step_options(given, shared, flags, key)
+    task = Task(id=name, step=name, options=known_options[text])
     if keys.lane:
         task, settings = _lane_task(task, keys, given.get("with"), key)
     else:

@@ -1,9 +1,13 @@
 """The state folder."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
+
+from .files import try_lock
 
 CACHE_FORMAT = 1
 
@@ -38,6 +42,14 @@ class Home:
     def checks(self) -> Path:
         """The outcomes of rehearsals. They may be deleted at any time."""
         return self.path / "checks"
+
+    @contextmanager
+    def locked(self, *, exclusive: bool = False) -> Iterator[None]:
+        """Shared from a run's first look in the cache until its record names what it found. `gc` has it alone."""
+        self.create()
+        (self.path / "gc.lock").touch()
+        with try_lock(self.path / "gc.lock", shared=not exclusive, wait=True) or nullcontext():
+            yield
 
     def create(self) -> None:
         is_new = not self.path.exists()

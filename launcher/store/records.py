@@ -69,6 +69,8 @@ class RunRecord:
     # The site's, by card and for "cpu", for an hour.
     prices: dict[str, float] = field(default_factory=dict)
     max_cost: float | None = None
+    # Of Python, and of the packages that the lanes name.
+    versions: dict[str, str] = field(default_factory=dict)
     # By task id, the operations that `check` counted. Later estimates of time scale by them.
     flops: dict[str, float] = field(default_factory=dict)
 

@@ -2,10 +2,11 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,12 +15,22 @@ from ..errors import BadValue, LaunchError, suggest
 from ..rules.plan import Plan
 from ..spec.schema import Task, map_text
 from ..typed import structure, unstructure
-from .files import write_json
+from .files import write_json, write_text
 from .home import Home
-from .records import FORMAT, RunRecord, State, TaskStatus
+from .records import FORMAT, Cause, RunRecord, State, TaskStatus
 
 _RECORD = "run.json"
+_SPARE_RECORD = "run.spare.json"
 _STATUS = "status.json"
+
+
+class Damaged(LaunchError):
+    pass
+
+
+@cache
+def _warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
 
 
 def run_ids(home: Home) -> list[str]:
@@ -72,12 +83,30 @@ class Run:
         return self.folder / "cancel"
 
     def publish(self, record: RunRecord) -> None:
-        write_json(self.folder / _RECORD, unstructure(record))
+        distinct = {id(task.options): task.options for task in record.tasks}
+        options = {key: unstructure(each) for key, each in distinct.items()}
+        tasks = [
+            unstructure(vars(task) | {"options": None}) | {"options": options[id(task.options)]}
+            for task in record.tasks
+        ]
+        text = json.dumps(unstructure(replace(record, tasks=())) | {"tasks": tasks})
+        for name in (_SPARE_RECORD, _RECORD):
+            write_text(self.folder / name, text)
         vars(self)["record"] = record
 
     @cached_property
     def record(self) -> RunRecord:
-        return _read(RunRecord, self.folder / _RECORD)
+        try:
+            return _read(RunRecord, self.folder / _RECORD)
+        except Damaged:
+            if not (spare := self.folder / _SPARE_RECORD).exists():
+                raise
+            record = _read(RunRecord, spare)
+            _warn(f"{self.folder / _RECORD} is damaged, so its spare copy is read.")
+            return record
+
+    def record_text(self) -> str:
+        return "".join(path.read_text(errors="replace") for path in self.folder.glob("run*.json"))
 
     @cached_property
     def tasks(self) -> dict[str, Task]:
@@ -147,9 +176,17 @@ class Run:
         """The others are pending."""
         return {path.name for path in (self.folder / "tasks").iterdir()}
 
-    def status(self, task_id: str) -> TaskStatus:
+    def status(self, task_id: str, *, strict: bool = False) -> TaskStatus:
+        """A damaged one counts as a failure, after which `resume` finds any finished output again."""
         path = self.task_folder(task_id) / _STATUS
-        return _read(TaskStatus, path) if path.exists() else TaskStatus()
+        try:
+            return _read(TaskStatus, path)
+        except FileNotFoundError:
+            return TaskStatus()
+        except Damaged:
+            if strict:
+                raise Damaged(f"{path} is damaged. Mend it with `launch resume {self.id}`.") from None
+            return TaskStatus(state=State.FAILED, cause=Cause.LOST, detail=f"{path} is damaged")
 
     def set_status(self, task_id: str, status: TaskStatus) -> None:
         self.task_folder(task_id).mkdir(exist_ok=True)
@@ -163,6 +200,4 @@ def _read[Record](kind: type[Record], path: Path) -> Record:
             raise LaunchError(f"{path} has format {data['format']}, and this release reads {FORMAT}. Upgrade launch.")
         return structure(kind, data)
     except (ValueError, BadValue) as error:
-        raise LaunchError(
-            f"{path} is damaged ({error}). Run the spec again: finished lanes are in the cache."
-        ) from None
+        raise Damaged(f"{path} is damaged ({error}). Run the spec again: finished lanes are in the cache.") from None

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from importlib.metadata import Distribution, distribution
 from pathlib import Path
 
 from .. import site
@@ -169,6 +168,8 @@ def _copy_project(root: Path, code: Path, home: Path) -> None:
 
 def _copy_packages(lanes: Iterable[str], packages: Path) -> None:
     """The launcher and the lanes, with the metadata by which the one finds the others."""
+    from importlib.metadata import distribution
+
     points = [installed(LANES)[lane] for lane in lanes]
     packages.mkdir()
     for name in {"launcher", *(point.module.partition(".")[0] for point in points)}:
@@ -177,7 +178,7 @@ def _copy_packages(lanes: Iterable[str], packages: Path) -> None:
             shutil.copytree(folder, packages / name, ignore=shutil.ignore_patterns(*_NEVER), dirs_exist_ok=True)
         if not hasattr(module, "__path__"):
             shutil.copy2(str(module.__file__), packages)
-    found: list[Distribution] = [distribution("launch"), *(point.dist for point in points if point.dist)]
+    found = [distribution("launch"), *(point.dist for point in points if point.dist)]
     for each in found:
         metadata = packages / f"{each.name.replace('-', '_')}-{each.version}.dist-info"
         metadata.mkdir(exist_ok=True)

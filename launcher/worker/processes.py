@@ -6,6 +6,7 @@ import select
 import signal
 import time
 from contextlib import suppress
+from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -18,6 +19,23 @@ _KILL_SECONDS = 30
 
 def signal_when_orphaned(number: signal.Signals) -> None:
     _LIBC.prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+
+
+def end_strays(output: Path) -> None:
+    """Kills what is left of an attempt whose worker and supervisor were killed, before another writes there."""
+    import psutil
+
+    strays = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.uids().real == os.getuid() and process.environ().get("LAUNCH_OUTPUT") == str(output):
+                process.kill()
+                strays.append(process)
+    deadline = time.monotonic() + _KILL_SECONDS
+    for process in strays:
+        with suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
 
 
 class Parent:

@@ -16,7 +16,7 @@ from ..lane import link_or_copy
 from ..rules.here import raise_refusals
 from ..rules.plan import Plan
 from ..store import cache
-from ..store.files import try_lock
+from ..store.files import flush_folder, try_lock
 from ..store.records import Cause, State, TaskStatus
 from ..store.runs import Run
 from ..typed import structure
@@ -26,7 +26,7 @@ from .causes import Failure
 from .invocation import Invocation, build_invocation, earlier_outputs
 from .meter import OVER_BUDGET, Meter
 from .node import node_command
-from .processes import Parent
+from .processes import Parent, end_strays
 from .retries import count_failure
 
 
@@ -99,6 +99,9 @@ class Worker:
     def _produce(self, plan: Plan) -> Failure | None:
         home, own_folder = self._run.home, self._run.task_folder(self._task.id)
         key = cache.key_in_run(self._run, self._task.id, plan) if self._task.cache else None
+        if key:
+            # `gc` goes by it.
+            self._update(key=key)
         is_shared = key is not None and self._allocation.has_locks
         lock = self._wait_for(home.cache / f"{key}.lock") if is_shared else nullcontext()
         if lock is None:
@@ -111,9 +114,13 @@ class Worker:
             # A lane's unfinished work is found by its key, so that a new run also continues from its checkpoint.
             partial = home.cache / f"{key}.partial" if is_shared and self._task.lane else own_folder / "partial"
             if not final.exists():
+                if partial.exists():
+                    end_strays(partial)
                 partial.mkdir(exist_ok=True)
                 if failure := self._attempt_with_retries(plan, partial):
                     return failure
+                if key:
+                    flush_folder(partial)
                 partial.rename(final)
         self._status = cache.with_output(replace(self._status, state=State.SUCCEEDED, key=key), home, final)
         return None

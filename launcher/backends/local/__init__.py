@@ -70,6 +70,12 @@ class LocalBackend(Backend):
                 return
             # The supervisor and its workers inherit the lock, so it is held for exactly as long as any of them lives.
             with (run.folder / "supervisor.log").open("ab") as log:
+                # A fork saves starting Python again. It is not safe beside other threads, or once a driver is loaded.
+                if len(os.listdir("/proc/self/task")) == 1 and not vars(self).get("_devices"):  # noqa: PTH208
+                    from .supervisor import fork_supervisor
+
+                    fork_supervisor(run, log.fileno(), lock.fileno())
+                    return
                 self._supervisor = subprocess.Popen(
                     [sys.executable, "-P", "-m", f"{__name__}.supervisor", str(run.home.path), run.id],
                     cwd=run.record.directory,

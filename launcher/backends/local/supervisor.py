@@ -1,5 +1,6 @@
 """Runs a graph on this machine, forking a worker for each task once its inputs and resources are there."""
 
+import gc
 import os
 import signal
 import sys
@@ -100,6 +101,7 @@ class Supervisor:
             os._exit(0)
         except BaseException:
             traceback.print_exc()
+        finally:
             os._exit(1)
 
     def _collect(self) -> None:
@@ -152,6 +154,30 @@ class Supervisor:
 
     def _mark(self, task_id: str, **changes: Any) -> None:
         self._run.set_status(task_id, replace(self._run.status(task_id), **changes))
+
+
+def fork_supervisor(run: Run, log: int, lock: int) -> None:
+    """It keeps nothing of this process's but its memory and the run's lock."""
+    # Blocked until the supervisor has handlers of its own.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    if os.fork():
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        return
+    try:
+        os.setsid()
+        os.chdir(run.record.directory)
+        for source, number in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
+            os.dup2(source, number)
+        # Objects that still own the closed files must never be collected, or they would close others.
+        gc.freeze()
+        os.closerange(3, lock)
+        os.closerange(lock + 1, os.sysconf("SC_OPEN_MAX"))
+        Supervisor(run).supervise()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
 
 
 if __name__ == "__main__":

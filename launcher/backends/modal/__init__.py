@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ...errors import Refusal
 from ...hardware.catalog import cards
 from ...hardware.target import ANY_CARD, GpuRequest, Target, catalog_target
+from ...install import install_line
 from ...spec.schema import Resources, Task
 from ...store.files import write_json
 from ...store.records import Cause, TaskStatus
@@ -181,4 +182,4 @@ class ModalBackend(Backend):
 
 def _require_client() -> None:
     if find_spec("modal") is None:
-        raise Refusal("Modal needs its client. Run `pip install '.[modal]'` in launch's checkout.")
+        raise Refusal(f"Modal needs its client. Run `{install_line('modal')}`.")

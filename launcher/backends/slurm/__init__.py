@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ...errors import Refusal
 from ...hardware.target import ANY_CARD, Target
+from ...install import install_line
 from ...spec.schema import Resources, Task
 from ...store.files import write_json
 from ...store.home import Home
@@ -61,7 +62,7 @@ class SlurmBackend(Backend):
 
     def target(self, resources: Resources) -> Target:
         if find_spec("submitit") is None:
-            raise Refusal("Slurm needs submitit. Run `pip install '.[slurm]'` in launch's checkout.")
+            raise Refusal(f"Slurm needs submitit. Run `{install_line('slurm')}`.")
         return self._place(resources).target
 
     def notes(self, resources: Resources) -> list[str]:

@@ -1,0 +1,1 @@
+"""The starter specs, which `launch init` writes out."""

@@ -38,7 +38,8 @@ def unstructure(value: Any) -> Any:
     if isinstance(value, Path) or hasattr(value, "parse"):
         return str(value)
     if is_dataclass(value):
-        return {name: unstructure(getattr(value, name)) for name in _field_names(type(value))}
+        kind: Any = type(value)
+        return {name: unstructure(getattr(value, name)) for name in _field_names(kind)}
     if isinstance(value, Mapping):
         return {name: unstructure(item) for name, item in value.items()}
     return [unstructure(item) for item in value]

@@ -13,6 +13,9 @@ from sites import Site
 from slurm_cluster import running_cluster
 from support import Workspace
 
+from launcher.child.collector import spare_old_objects
+
+spare_old_objects()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -32,7 +35,14 @@ def workspace(tmp_path):
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no core is left with one of them at the end."""
-    longest = ("test_smollm2.py", "test_pipeline.py", "test_remote_lanes.py", "test_slurm.py", "test_layouts.py")
+    longest = (
+        "test_smollm2.py",
+        "test_pipeline.py",
+        "test_remote_lanes.py",
+        "test_slurm.py",
+        "test_check.py",
+        "test_layouts.py",
+    )
     items.sort(key=lambda item: item.path.name not in longest)
 
 

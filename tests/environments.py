@@ -5,6 +5,7 @@ import hashlib
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 from support import ROOT
 
@@ -40,3 +41,28 @@ def torch():
 def old_jax():
     without_cuda_libraries = ["--no-deps", "jax-cuda13-plugin==0.11.0", "triton==3.6.0"]
     return built("old-jax", sys.executable, ["jax==0.11.0", "jaxlib==0.11.0"], without_cuda_libraries)
+
+
+def installed(folder, how, *, lanes):
+    """launch outside the checkout, from a `wheel` or from a `git` URL. Returns the environment's Python.
+
+    With `lanes` it borrows the libraries of this environment, which saves installing and compiling them again.
+    """
+    source, python = folder / "source", folder / "environment/bin/python"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests"))
+    if how == "wheel":
+        subprocess.run(
+            [UV, "build", "--quiet", "--wheel", "--python", sys.executable, "-o", folder, source], check=True
+        )
+        (wanted,) = folder.glob("*.whl")
+    else:
+        for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+            git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+            subprocess.run([*git, *arguments], cwd=source, check=True, capture_output=True)
+        wanted = f"git+{source.as_uri()}"
+    subprocess.run([UV, "venv", "--quiet", "--no-project", "--python", sys.executable, python.parents[1]], check=True)
+    subprocess.run([UV, "pip", "install", "--quiet", "--python", python, wanted, *["--no-deps"] * lanes], check=True)
+    if lanes:
+        (packages,) = folder.glob("environment/lib/*/site-packages")
+        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return python

@@ -83,6 +83,7 @@ def states(document):
 class Workspace:
     # Set for the session, so that children compile each program once.
     compilation_cache = None
+    program = LAUNCH
 
     def __init__(self, path):
         self.path, self._cancelled = path, set()
@@ -143,7 +144,7 @@ class Workspace:
         self.env["PYTHONPATH"] = str(self.path / "packages")
 
     def launch(self, *arguments, status=0):
-        command = [*LAUNCH, *map(str, arguments)]
+        command = [*self.program, *map(str, arguments)]
         result = subprocess.run(
             command, cwd=self.path, env=self.env, capture_output=True, errors="replace", timeout=900
         )
@@ -157,7 +158,7 @@ class Workspace:
 
     def start(self, *arguments, before=(), **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-        return subprocess.Popen([*before, *LAUNCH, *map(str, arguments)], cwd=self.path, env=self.env, **options)
+        return subprocess.Popen([*before, *self.program, *map(str, arguments)], cwd=self.path, env=self.env, **options)
 
     def finished(self, *run):
         return wait_until(lambda: (document := self.json("status", *run))["state"] != "running" and document)

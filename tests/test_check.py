@@ -1,10 +1,13 @@
 """`launch check` with XLA's real CUDA compiler, on a machine that needs no GPU, and from a config alone."""
 
 import json
+import subprocess
+import sys
+from importlib.metadata import distribution
 
 import pytest
 from random_model import LLAMA_1B, TINY, write_config
-from support import CONFIGS, Workspace, by_id
+from support import CONFIGS, ROOT, Workspace, by_id
 
 SPEC = CONFIGS / "qad.yaml"
 LANES = ("import", "calibrate", "quantize", "dataset", "train", "eval_qad")
@@ -20,6 +23,8 @@ def shared(tmp_path_factory):
         write_config(workspace.path / "1b", **LLAMA_1B)
         workspace.write("text.txt", "some text " * 100_000)
         workspace.write("launch-site.yaml", "prices: {t4: 0.6, l4: 0.8, a100: 2.1, h100: 4}")
+        # A second compiler would only repeat programs, as other tests fill the cores.
+        workspace.env["LAUNCH_CHECK_JOBS"] = "1"
         yield workspace
 
 
@@ -90,3 +95,20 @@ def test_another_makers_card_gets_an_estimate_and_a_command_no_check(shared):
         ("not checked", None, None),
     ]
     assert "an estimate" in tasks["data"]["reason"] and tasks["own"]["reason"] == "not checked: it is a command."
+
+
+def test_what_the_rules_page_says_of_attention(shared):
+    model = write_config(shared.path / "wide", **TINY | {"hidden": 256, "heads": 2, "groups": 1, "layers": 1})
+    cases = ["b200 pallas 1", "rtx-5090 pallas 1", "rtx-5090 xla 1", "t4 stable_reduction 1", "t4 stable_reduction 64"]
+    command = [sys.executable, ROOT / "tests/attention_on_absent_cards.py", model, *cases]
+    verdicts = list(json.loads(subprocess.check_output(command, env=shared.env | {"JAX_PLATFORMS": "cpu"})).values())
+    assert all("transpose_ref" in verdict for verdict in verdicts[:2]) and verdicts[2:] == ["compiles"] * 3
+
+    def assemble(arch):
+        source = f".version 8.8\n.target {arch}\n.address_size 64\n.visible .entry k() {{ tcgen05.fence::before_thread_sync; ret; }}"
+        ptxas = distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13/bin/ptxas")
+        return subprocess.run(
+            [ptxas, "-arch", arch, shared.write("k.ptx", source)], cwd=shared.path, capture_output=True, text=True
+        )
+
+    assert assemble("sm_100a").returncode == 0 and "not supported on .target 'sm_120a'" in assemble("sm_120a").stderr

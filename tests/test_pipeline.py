@@ -1,8 +1,11 @@
-"""configs/qad.yaml, in real child processes over real lalamo."""
+"""configs/qad.yaml, in real child processes over real lalamo, with launch installed from a git URL."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
+from environments import installed
 from random_model import made_up_text
 from support import CONFIGS, Workspace, by_id, states, stock_reply
 
@@ -22,6 +25,8 @@ def divergences(document):
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     with Workspace(tmp_path_factory.mktemp("pipeline")) as workspace:
+        workspace.program = [installed(tmp_path_factory.mktemp("git"), "git", lanes=True).with_name("launch")]
+        workspace.launch("init")
         workspace.write("train.txt", made_up_text(1, 20000))
         workspace.write("test.txt", made_up_text(2, 4000))
         yield workspace
@@ -31,7 +36,7 @@ def shared(tmp_path_factory):
 def job(tiny_folder):
     data = [f"vars.model={tiny_folder}", "vars.data=train.txt", "vars.eval_data=test.txt"]
     sizes = ["vars.samples=64", "vars.tokens=128", "vars.steps=150", "steps.calibrate.shards=2", "resources.cpus=1"]
-    return [SPEC, *data, *sizes, *(f"steps.{step}.with.tokens=128" for step in EVALUATIONS)]
+    return ["configs/qad.yaml", *data, *sizes, *(f"steps.{step}.with.tokens=128" for step in EVALUATIONS)]
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +49,17 @@ def test_kl_falls_from_nearest_to_yaqa_to_qad(shared, one_device):
     assert nearest > yaqa > qad > 0
     assert by_id(one_device)["eval_qad"]["metrics"]["activations"] == "float32"
     assert stock_reply(shared, one_device).strip()
+    card = Path(by_id(one_device)["train"]["output"], "model/README.md").read_text()
+    assert re.findall(r"## \d\. (.*)", card) == [
+        "model.import",
+        "yaqa.calibrate",
+        "quantize",
+        "qad.dataset",
+        "qad.train",
+    ]
+    assert "tiny model" in card and "train.txt" in card
+    page = Path(shared.json("report", one_device["run"])["html"]).read_text()
+    assert all(title in page for title in ("KL against size", "Training loss", "Validation loss", "Error by layer"))
 
 
 def test_the_same_command_again_is_all_cache_hits_and_imports_no_jax(shared, job, one_device):

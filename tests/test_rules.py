@@ -83,6 +83,7 @@ def torch(**settings):
 BOUNDARIES = [
     ("attention", {"cards": "7.5"}, "lalamo.attention = xla", [{"cards": "8.0"}, {"cards": "gfx942"}]),
     ("attention", {"cards": "12.0"}, "lalamo.attention = xla", [{"cards": "10.3"}, {"cards": "11.0"}]),
+    ("attention", {"cards": "10.0", "packages": {"jax": "0.12.1"}}, "lalamo.attention = xla", [{"cards": "9.0"}, {"packages": {"jax": "0.11.2"}}]),
     ("attention", {"cards": "9.0 12.1"}, "lalamo.attention = xla", [{"cards": "13.0"}]),
     ("attention", {"env": {"UZU_ATTENTION_IMPL": "XLA"}}, "lalamo.attention = xla", [{"env": {"UZU_ATTENTION_IMPL": "flash"}}]),
     ("attention", {"cards": "7.5", "inherited": {"UZU_ATTENTION_IMPL": " Pallas "}}, "lalamo.attention = pallas", [{"rewrites": {"lalamo.attention": "xla"}}]),

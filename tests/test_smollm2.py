@@ -1,15 +1,18 @@
-"""A smoke test of configs/qad.yaml on the real model."""
+"""A smoke test of configs/qad.yaml on the real model, from a wheel installed outside the checkout."""
 
 import json
 
 import pytest
-from support import CONFIGS, by_id, stock_reply
+from environments import installed
+from support import by_id, stock_reply
 
-SPEC = CONFIGS / "qad.yaml"
+SPEC = "configs/qad.yaml"
 
 
 @pytest.mark.smollm
-def test_smollm2_from_the_hub_becomes_an_int4_model_that_chats(workspace):
+def test_smollm2_from_the_hub_becomes_an_int4_model_that_chats(workspace, tmp_path_factory):
+    workspace.program = [installed(tmp_path_factory.mktemp("wheel"), "wheel", lanes=True).with_name("launch")]
+    workspace.launch("init")
     del workspace.env["JAX_DISABLE_MOST_OPTIMIZATIONS"]
     sizes = [
         "vars.samples=8",

@@ -19,7 +19,9 @@ def unrolled_pass(
     weight: Callable[[int], Any], lower: Callable[[int, int], Any], scale: Any, zero_point: Any, size: int, top: int
 ) -> tuple[list[Any], Any]:
     """The codes and the cost. `lower` has the pivots on its diagonal, and below it each column over its pivot."""
-    inverse, errors, codes, cost = 1 / scale, {}, [], 0.0
+    inverse, cost = 1 / scale, 0.0
+    errors: dict[int, Any] = {}
+    codes: list[Any] = []
     for column in reversed(range(size)):
         target = original = weight(column)
         for later, error in errors.items():
@@ -32,7 +34,7 @@ def unrolled_pass(
     return codes, cost
 
 
-def _launch(weights: Array, lower: Array, scales: Array, zero_points: Array, top: int) -> tuple[Array, Array]:
+def _launch(top: int, weights: Array, lower: Array, scales: Array, zero_points: Array) -> tuple[Array, Array]:
     """The groups are on the last axis of every array, so that the threads read side by side."""
     from jax.experimental import pallas
     from jax.experimental.pallas import mosaic_gpu
@@ -72,7 +74,7 @@ def _for_any_rows(top: int) -> Any:
             flat = jnp.moveaxis(array.reshape(count, *array.shape[len(shape) :]), 0, -1)
             return jnp.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, -count % _THREADS)], constant_values=1)
 
-        results = _launch(*map(rows_last, (groups, lower, scales, zero_points)), top=top)  # type: ignore[misc]
+        results = _launch(top, *map(rows_last, (groups, lower, scales, zero_points)))
         codes, costs = (jnp.moveaxis(each[..., :count], -1, 0).reshape(*shape, *each.shape[:-1]) for each in results)
         return codes, costs
 

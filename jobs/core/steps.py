@@ -25,7 +25,7 @@ def rehearsing(rehearsal: Rehearsal) -> Iterator[None]:
         _rehearsal.reset(token)
 
 
-def hollow(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def hollow(shape: tuple[int, ...], dtype: Any) -> Any:
     """Ones that take no memory, in place of a host array."""
     return np.broadcast_to(np.ones((), dtype), shape)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ..child.environment import planned_environment
 from ..child.protocol import CheckCall, Outcome
-from ..errors import BadValue
+from ..errors import BadValue, LaunchError
 from ..hardware import host
 from ..hardware.device import Device
 from ..hardware.software import inspect_software
@@ -35,7 +35,8 @@ from ..store.home import Home
 from ..store.logs import tail
 from ..typed import structure, unstructure
 
-# Each takes more than a gigabyte.
+_JOBS_VARIABLE = "LAUNCH_CHECK_JOBS"
+# Each takes most of a gigabyte.
 _MOST_CHILDREN = 2
 # The machine code is never run, and buffers are assigned before it is made.
 _QUICKER = "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"
@@ -149,8 +150,8 @@ def rehearse(requests: Sequence[Request], home: Home, announce: Callable[[int], 
         announce(len(missing))
         home.create()
         home.checks.mkdir(exist_ok=True)
-        with ThreadPoolExecutor(min(_MOST_CHILDREN, host.cpu_count())) as pool:
-            for found in pool.map(_in_child, _by_child(missing)):
+        with ThreadPoolExecutor(at_once := _children_at_once()) as pool:
+            for found in pool.map(_in_child, _by_child(missing, at_once)):
                 outcomes |= found
                 for key, outcome in found.items():
                     if outcome.is_lasting:
@@ -158,13 +159,24 @@ def rehearse(requests: Sequence[Request], home: Home, announce: Callable[[int], 
     return [outcomes[key] for key in keys]
 
 
-def _by_child(requests: Mapping[str, Request]) -> list[dict[str, Request]]:
-    """Tasks under one plan share a child, and so their programs. The longest lists go first."""
+def _children_at_once() -> int:
+    asked = os.environ.get(_JOBS_VARIABLE) or str(min(_MOST_CHILDREN, host.cpu_count()))
+    if not (asked.isdecimal() and int(asked)):
+        raise LaunchError(f"{_JOBS_VARIABLE} is {asked!r}. Give a whole number of compilers to run at once, as in 2.")
+    return int(asked)
+
+
+def _by_child(requests: Mapping[str, Request], at_once: int) -> list[dict[str, Request]]:
+    """Tasks under one plan share a child, and so their programs, but the longest list is split by its lanes."""
     groups: dict[str, dict[str, Request]] = defaultdict(dict)
     for key, request in requests.items():
         call = request.call
         groups[repr((request.plan.env, request.plan.rewrites, call.card, call.device_count))][key] = request
-    return sorted(groups.values(), key=len, reverse=True)
+    longest, *others = sorted(groups.values(), key=len, reverse=True)
+    lanes = list(dict.fromkeys(request.task.lane for request in longest.values()))
+    shares = ([lanes[index] for index in Shard(part, at_once).of(len(lanes))] for part in range(at_once))
+    parts = [{key: each for key, each in longest.items() if each.task.lane in share} for share in shares if share]
+    return [*parts, *others]
 
 
 def _in_child(requests: Mapping[str, Request]) -> dict[str, Outcome]:

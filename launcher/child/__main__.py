@@ -14,6 +14,7 @@ from ..lane import Context, Lane, LaneError
 from ..plugins import load_lane
 from ..store.files import write_json
 from ..typed import structure, unstructure
+from .collector import spare_old_objects
 from .curves import CurveWriter
 from .fitting import AUTO, Fitting, automatic, bottom, ladder_of, top
 from .protocol import METRICS_FILE, WARNINGS_FILE, LaneCall, Progress, Usage
@@ -124,4 +125,5 @@ def run_lane(call: LaneCall) -> int:
 
 
 if __name__ == "__main__":
+    spare_old_objects()
     sys.exit(run_lane(structure(LaneCall, json.loads(Path(sys.argv[1]).read_bytes()))))

@@ -66,4 +66,6 @@ def absent_devices(card: Device, count: int, cuda: int) -> list[Any]:
         return topology.devices if backend in ("gpu", "cuda") else present(backend)
 
     vars(jax)["devices"] = devices
+    # Mosaic GPU would lower every kernel for Hopper.
+    vars(import_module("jax.extend.backend"))["get_default_device"] = lambda: topology.devices[0]
     return topology.devices

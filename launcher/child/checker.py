@@ -15,6 +15,7 @@ from ..spec.schema import referenced_steps
 from ..store.files import write_json
 from ..typed import structure, unstructure
 from .absent_card import absent_devices
+from .collector import spare_old_objects
 from .fitting import AUTO, Fitting, automatic, bottom, ladder_of, top
 from .protocol import CheckCall, Outcome
 from .rehearsal import CompileError
@@ -94,5 +95,6 @@ def check(call: CheckCall) -> Outcome:
 
 
 if __name__ == "__main__":
+    spare_old_objects()
     for path in map(Path, sys.argv[1:]):
         write_json(path.with_suffix(".out"), unstructure(check(structure(CheckCall, json.loads(path.read_bytes())))))

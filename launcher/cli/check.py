@@ -121,7 +121,7 @@ def _notes(checked: CheckedJob, *, named: bool) -> list[str]:
     steps: dict[str, dict[str, None]] = {}
     for planned in checked.job.tasks:
         if verdict := checked.verdicts.get(planned.task.id):
-            for note in filter(None, [verdict.is_ok and verdict.reason, *verdict.warnings]):
+            for note in filter(None, [verdict.reason if verdict.is_ok else None, *verdict.warnings]):
                 steps.setdefault(note, {})[planned.task.step] = None
     lines = [*checked.problems(), *(printable(f"{', '.join(names)}: {note}") for note, names in steps.items())]
     return [f"On {checked.gpu}:", *(f"  {line}" for line in lines)] if named and lines else lines

@@ -41,8 +41,8 @@ class CheckedJob:
         names: dict[tuple[str, ...], list[str]] = {}
         for planned in self.job.tasks:
             if (verdict := self.verdicts.get(planned.task.id)) and not verdict.is_ok:
-                remedies = (f"  It would fit with: {remedy}" for remedy in verdict.remedies)
-                names.setdefault((str(verdict.reason), *remedies), []).append(label(planned.task))
+                advice = (f"  It would fit with: {remedy}" for remedy in verdict.remedies)
+                names.setdefault((str(verdict.reason), *advice), []).append(label(planned.task))
         lines = []
         for (reason, *remedies), tasks in names.items():
             more = f" and {len(tasks) - 3} more" * (len(tasks) > 3)
@@ -101,7 +101,7 @@ def choose_card(
         if checked.gpu and checked.is_ok and not checked.unavailable:
             say(f"Chose {checked.gpu}, {why_chosen(checked, backend)}")
             return checked.gpu
-        reasons += [f"{checked.gpu}: {line}" for line in checked.problems()[:1] or [checked.unavailable]]
+        reasons += [f"{checked.gpu}: {line}" for line in checked.problems()[:1] or [str(checked.unavailable)]]
     raise Refusal("\n  ".join(["none of the cards can run this job.", *reasons]))
 
 

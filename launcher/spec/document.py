@@ -48,7 +48,7 @@ class Document:
             written = at(self._config, key)
             if isinstance(written, str) and (source := re.fullmatch(r"\$\{(vars\.[\w.-]+)\}", written)):
                 variable = tuple(source[1].split("."))
-                if variable in self._origins:
+                if variable in self._origins and variable != key:
                     raise LaunchError(f"{self._origin(variable)}: {source[1]}, used as {error}") from None
             raise LaunchError(f"{self._origin(key)}: {error}") from None
 

@@ -20,7 +20,7 @@ _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _PLAIN = re.compile(rf"\$\{{(?:({_NAME}(?:\.{_NAME})*)|(output|oc\.env):({_NAME}))\}}")
 # OmegaConf reads these arguments as other things than text.
 _NOT_TEXT = ("null", "true", "false", "inf", "nan")
-_REFERENCE = re.compile(r"\$\{\s*(?:oc\.[\w.]+:\s*)?(\.*)([\w.\[\]-]+)")
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|deprecated|dict\.\w+):\s*)?(\.*)([\w.\[\]-]+)")
 _ABSENT = object()
 
 

@@ -6,7 +6,8 @@ _LALAMO = "https://github.com/trymirai/lalamo"
 
 
 @rule(
-    when="a card is below capability 8.0 or is 12.x, or `UZU_ATTENTION_IMPL` is `xla` or `pallas`",
+    when="a card is below capability 8.0 or is 12.x, or is 10.0 or more with jax 0.12.1 or later, or "
+    "`UZU_ATTENTION_IMPL` is `xla` or `pallas`",
     does="XLA attention in lalamo, or the kind that the variable names",
     source=f"{_LALAMO}/blob/main/lalamo/kernels/attention/pallas_decode.py",
 )
@@ -18,6 +19,9 @@ def attention(facts: Facts) -> Effect | None:
         return Effect(f"{named(card)} cannot run lalamo's Pallas attention kernel", rewrites={ATTENTION: "xla"})
     if card := facts.card((12, 0), (13, 0)):
         why = f"lalamo would give {named(card)} a Pallas kernel whose tcgen05 instructions it lacks"
+        return Effect(why, rewrites={ATTENTION: "xla"})
+    if facts.software.version("jax") >= (0, 12, 1) and (card := facts.card((10, 0))):
+        why = f"lalamo would give {named(card)} a Pallas kernel that calls transpose_ref, which this jax has removed"
         return Effect(why, rewrites={ATTENTION: "xla"})
     return None
 

@@ -35,8 +35,19 @@ find_cuda_extra() {
 
 uv=$(find_uv)
 cuda=$(find_cuda_extra)
-# The CUDA wheels include the compiler.
-extra=${cuda:-${needs_compiler:+check}}
 [ -d "$root/.venv" ] || echo "Installing the project into $root/.venv${cuda:+, with the $cuda wheels}" >&2
 UV_PROJECT_ENVIRONMENT="$root/.venv" "$uv" sync --quiet --frozen --inexact --compile-bytecode --project "$root" \
-    --python "$(find_python)" --extra lanes --extra slurm --extra modal ${extra:+--extra "$extra"} >&2
+    --python "$(find_python)" --extra lanes --extra slurm --extra modal ${cuda:+--extra "$cuda"} >&2
+
+# The CUDA wheels include the compiler. Without a card it goes where only `check` looks, as JAX complains of it as it starts.
+if [ -n "${needs_compiler:-}" ] && [ -z "$cuda" ]; then
+    wanted=$("$uv" export --quiet --frozen --no-hashes --extra check --project "$root" --python "$root/.venv/bin/python" |
+        grep -E '^(jax-cuda13-|nvidia-cuda-nvcc|nvidia-nvvm)')
+    compiler="$root/.venv/cuda-compiler"
+    if [ "$wanted" != "$(cat "$compiler/installed" 2>/dev/null)" ]; then
+        echo "Installing the CUDA compiler into $compiler" >&2
+        rm -rf "$compiler"
+        "$uv" pip install --quiet --no-deps --python "$root/.venv/bin/python" --target "$compiler" -r - <<<"$wanted" >&2
+        echo "$wanted" >"$compiler/installed"
+    fi
+fi

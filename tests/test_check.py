@@ -3,15 +3,22 @@
 import json
 import subprocess
 import sys
-from importlib.metadata import distribution
+from pathlib import Path
 
 import pytest
 from random_model import LLAMA_1B, TINY, write_config
 from support import CONFIGS, ROOT, Workspace, by_id
 
+from launcher.check.rehearsing import COMPILER_FOLDER
+
 SPEC = CONFIGS / "qad.yaml"
 LANES = ("import", "calibrate", "quantize", "dataset", "train", "eval_qad")
-ONE_OF_EACH = ["steps.rtn=null", "steps.eval_rtn=null", "steps.eval_yaqa=null"]
+ONE_OF_EACH = [
+    *(f"steps.{step}=null" for step in ("rtn", "eval_rtn", "eval_yaqa")),
+    # With batches of one size the lanes share their forward programs.
+    *("vars.samples=4", "vars.train_samples=4", "vars.tokens=64", "steps.eval_qad.with.tokens=64"),
+    "steps.train.with={learning_rate: 0.001, zero_point_learning_rate: 0.001}",
+]
 # Each shape is another compilation of the same programs.
 ONE_SHAPE = "steps.quantize.with.layers=[{match: '*', bits: 16}, {match: '*.down_projection', bits: 4}]"
 
@@ -20,9 +27,11 @@ ONE_SHAPE = "steps.quantize.with.layers=[{match: '*', bits: 16}, {match: '*.down
 def shared(tmp_path_factory):
     with Workspace(tmp_path_factory.mktemp("check")) as workspace:
         write_config(workspace.path / "tiny", **TINY)
-        write_config(workspace.path / "1b", **LLAMA_1B)
+        write_config(workspace.path / "deep", **TINY | {"hidden": 256, "mlp": 256, "layers": 48})
         workspace.write("text.txt", "some text " * 100_000)
-        workspace.write("launch-site.yaml", "prices: {t4: 0.6, l4: 0.8, a100: 2.1, h100: 4}")
+        workspace.write(
+            "launch-site.yaml", "prices: {t4: 0.6}\ncards: {small: {arch: 7.5, memory_mib: 1000, multiprocessors: 1}}"
+        )
         # A second compiler would only repeat programs, as other tests fill the cores.
         workspace.env["LAUNCH_CHECK_JOBS"] = "1"
         yield workspace
@@ -67,21 +76,22 @@ def test_a_t4_without_the_activations_rule_fails_as_xla_does(shared):
 
 
 def test_a_job_that_does_not_fit_is_told_what_would(shared):
-    settings = {"model": "1b", "data": "text.txt", "tokens": 512, "batch_size": 1}
-    (task,) = one_step(shared, "yaqa.calibrate", settings, "--gpu", "t4", status=3)["tasks"]
-    assert (task["compiles"], task["fits"]) == (True, False) and task["peak_mib"] > 15360 > task["available_mib"]
-    assert task["remedies"] == ["steps.one.with.layer_groups=2", "by its memory, --gpu l4 or a100-40gb or l40s"]
-    (task,) = one_step(shared, "yaqa.calibrate", settings | {"layer_groups": "auto"}, "--gpu", "t4")["tasks"]
-    assert task["fits"] and task["chosen"] == {"layer_groups": 2}
+    settings = {"model": "deep", "data": "text.txt", "tokens": 32, "batch_size": 1}
+    both = "sweep.steps.one.with.layer_groups=[1,auto]"
+    fixed, automatic = one_step(shared, "yaqa.calibrate", settings, both, "--gpu", "small", status=3)["tasks"]
+    assert (fixed["compiles"], fixed["fits"]) == (True, False) and fixed["peak_mib"] > fixed["available_mib"]
+    assert fixed["remedies"] == ["steps.one.with.layer_groups=2", "by its memory, --gpu t4 or l4 or a100-40gb"]
+    assert automatic["fits"] and automatic["chosen"] == {"layer_groups": 2}
 
 
 def test_a_model_that_is_too_large_for_one_card_is_split(shared):
-    shared.write("small.yaml", "cards: {small: {arch: 8.9, memory_mib: 5500, multiprocessors: 20}}")
-    shared.env["LAUNCH_SITE"] = "small.yaml"
+    shared.write("medium.yaml", "cards: {medium: {arch: 7.5, memory_mib: 10000, multiprocessors: 20}}")
+    write_config(shared.path / "1b", **LLAMA_1B)
+    shared.env["LAUNCH_SITE"] = "medium.yaml"
     settings = {"model": "1b", "original": "1b", "tokens": 64, "batch_size": 1}
-    (task,) = one_step(shared, "eval", settings, "--gpu", "small", status=3)["tasks"]
+    (task,) = one_step(shared, "eval", settings, "--gpu", "medium", status=3)["tasks"]
     del shared.env["LAUNCH_SITE"]
-    assert task["remedies"][0] == "--gpu small:2 --parallel tensor"
+    assert task["remedies"][0] == "--gpu medium:2 --parallel tensor"
 
 
 def test_another_makers_card_gets_an_estimate_and_a_command_no_check(shared):
@@ -101,12 +111,18 @@ def test_what_the_rules_page_says_of_attention(shared):
     model = write_config(shared.path / "wide", **TINY | {"hidden": 256, "heads": 2, "groups": 1, "layers": 1})
     cases = ["b200 pallas 1", "rtx-5090 pallas 1", "rtx-5090 xla 1", "t4 stable_reduction 1", "t4 stable_reduction 64"]
     command = [sys.executable, ROOT / "tests/attention_on_absent_cards.py", model, *cases]
-    verdicts = list(json.loads(subprocess.check_output(command, env=shared.env | {"JAX_PLATFORMS": "cpu"})).values())
+    verdicts = list(
+        json.loads(
+            subprocess.check_output(
+                command, env=shared.env | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(COMPILER_FOLDER)}
+            )
+        ).values()
+    )
     assert all("transpose_ref" in verdict for verdict in verdicts[:2]) and verdicts[2:] == ["compiles"] * 3
 
     def assemble(arch):
         source = f".version 8.8\n.target {arch}\n.address_size 64\n.visible .entry k() {{ tcgen05.fence::before_thread_sync; ret; }}"
-        ptxas = distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13/bin/ptxas")
+        ptxas = next(Path(sys.prefix).glob("**/nvidia/cu13/bin/ptxas"))
         return subprocess.run(
             [ptxas, "-arch", arch, shared.write("k.ptx", source)], cwd=shared.path, capture_output=True, text=True
         )

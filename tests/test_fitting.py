@@ -5,7 +5,11 @@ from pathlib import Path
 
 import pytest
 from sites import CHECKPOINTING
-from support import H100, T4, by_id, doc_examples
+from support import CONFIGS, H100, T4, by_id, doc_examples
+
+from launcher.check import rehearsing
+from launcher.hardware.software import Software
+from launcher.hardware.target import GpuRequest, catalog_target
 
 # It stands for a device that holds two rows, whatever a rehearsal says.
 GREEDY = """
@@ -135,3 +139,20 @@ def test_bad_prices_and_cards(workspace, site, arguments, message):
     workspace.write("launch-site.yaml", site)
     workspace.write("spec.yaml", "resources: {cpu_fallback: true}\nsteps: {a: {command: ['true']}}")
     assert message in workspace.launch("run", "spec.yaml", *arguments, status=2).stderr
+
+
+def test_without_the_compiler_the_check_is_an_estimate_and_names_the_extra(monkeypatch):
+    target = catalog_target(GpuRequest("t4", 1))
+    assert rehearsing.why_estimated(target) is None
+    monkeypatch.setattr(rehearsing, "inspect_software", lambda *_: Software(packages={"jax": "0.12.1"}))
+    monkeypatch.setattr(rehearsing, "cuda_compiler", rehearsing.cuda_compiler.__wrapped__)
+    assert "[check]" in rehearsing.why_estimated(target)
+
+
+@pytest.mark.parametrize(
+    "site", [(CONFIGS / "site.yaml").read_text(), doc_examples("checking.md", "yaml")[0]], ids=["starter", "manual"]
+)
+def test_the_example_site_files_are_read(workspace, site):
+    workspace.write("launch-site.yaml", site)
+    assert workspace.json("check", CONFIGS / "smoke.yaml", "--gpu", "h100,t4")["gpu"] == "t4"
+    assert "sbatch" in workspace.launch("plan", CONFIGS / "smoke.yaml", "--on", "cluster").stdout.lower()

@@ -106,3 +106,9 @@ def test_what_is_resolved_plainly_is_what_omegaconf_gives(variables, text, point
 def test_the_usual_interpolations_are_plain():
     written = {"vars": {"a": 1, "b": "${vars.a}/x"}, "used": ["${vars.b}", "${output:step}/${vars.a}"]}
     assert plainly_resolved(written, {"vars.a": 2})["used"] == ["2/x", "${output:step}/2"]
+
+
+def test_a_name_in_an_error_is_not_terminal_markup(workspace):
+    workspace.write("spec.yaml", '"\\e]0;title\\a": 1')
+    shown = workspace.launch("plan", "spec.yaml", status=2).stderr
+    assert "title" in shown and not {"\x1b", "\a"} & set(shown)

@@ -10,6 +10,7 @@ from support import CONFIGS, Workspace, by_id, wait_until
 
 # The same arithmetic, summed in another order.
 TWO_NODE_TOLERANCE = 1e-3
+RATES = dict.fromkeys((f"{part}learning_rate" for part in ("", "scale_", "zero_point_", "norm_")), 0.001)
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +22,7 @@ def job(tiny_folder):
         "vars.steps=4",
         "steps.quantize.with.method=ldlq",
         "steps.eval_qad.with.samples=4",
+        *(f"steps.train.with.{name}={rate}" for name, rate in RATES.items()),
     ]
     without = ["steps.rtn=null", "steps.eval_rtn=null", "steps.eval_yaqa=null"]
     return [CONFIGS / "qad.yaml", f"vars.model={tiny_folder}", *sizes, *without, "resources.cpus=1", "--gpu", "t4"]
@@ -54,7 +56,7 @@ def test_the_pipeline_gives_the_same_metrics_and_model_everywhere(request, works
 
 
 def training(local, steps):
-    settings = {"model": local["quantize"]["output"], "data": local["dataset"]["output"], "steps": steps}
+    settings = {"model": local["quantize"]["output"], "data": local["dataset"]["output"], "steps": steps} | RATES
     return {"lane": "qad.train", "with": settings, "resources": {"grace": "50s"}}
 
 
@@ -63,7 +65,7 @@ def spec_of(**steps):
 
 
 def test_training_that_is_requeued_ends_with_the_same_weights(slurm, workspace, local):
-    slurm.run(spec_of(train=training(local, 400) | {"cache": False}), "--detach")
+    slurm.run(spec_of(train=training(local, 300) | {"cache": False}), "--detach")
     wait_until(lambda: "step 2:" in workspace.launch("logs").stdout)
     slurm.handle("scontrol", "requeue", slurm.handle("squeue", "-h", "-o", "%i"))
     (requeued,) = workspace.finished()["tasks"]

@@ -81,12 +81,12 @@ class Rows:
                 self._warn(f"{source} ends after {taken[index]} sequences, so the other sources get its share.")
 
     def _repeated(self, share: Share) -> Iterator[Row]:
-        """A source's prompts are read round again, since each answer is new."""
-        has_prompts = False
+        """A source that begins with a prompt has its prompts read round again, since each answer is new."""
+        repeats = None
         for row in self._of_source(share):
-            has_prompts |= row.start == len(row.ids)
+            repeats = row.start == len(row.ids) if repeats is None else repeats
             yield row
-        while has_prompts:
+        while repeats:
             yield from (row for row in self._of_source(share) if row.start == len(row.ids))
 
     def _of_source(self, share: Share) -> Iterator[Row]:

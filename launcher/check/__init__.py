@@ -50,7 +50,11 @@ class Checker:
         for task_id, request in requests.items():
             verdicts[task_id] = judge(request, outcomes[task_id], self._host_limit(request.task))
         if advises:
-            too_large = {task_id: requests[task_id] for task_id in outcomes if outcomes[task_id].held_bytes}
+            too_large = {
+                task_id: requests[task_id]
+                for task_id in outcomes
+                if outcomes[task_id].held_bytes and not verdicts[task_id].is_ok
+            }
             for task_id, remedies in self._remedies(too_large, outcomes).items():
                 verdicts[task_id] = replace(verdicts[task_id], remedies=(*verdicts[task_id].remedies, *remedies))
         history = History(self._home, self._tasks)
@@ -102,7 +106,7 @@ class Checker:
         options = replace(task.options, resources=replace(resources, gpu=gpu, parallel=Parallel.TENSOR))
         task, target = replace(task, options=options), catalog_target(gpu)
         wider = self._request(task, plan_here(options, target, task_software(task, target, inherited), inherited))
-        return replace(wider, call=replace(wider.call, is_a_remedy=True))
+        return replace(wider, call=replace(wider.call, known_scratch_bytes=outcome.peak_bytes - outcome.held_bytes))
 
     def _larger_cards(self, request: Request, outcome: Outcome) -> list[str]:
         try:

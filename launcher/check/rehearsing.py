@@ -33,7 +33,10 @@ from ..store.digests import Digests, digest_of
 from ..store.files import write_json
 from ..store.home import Home
 from ..store.logs import tail
-from ..typed import structure, unstructure
+from ..typed import OUTPUT_PREFIX, structure, unstructure
+
+# The compiler's wheels may be installed here, where no other use of JAX meets them.
+COMPILER_FOLDER = Path(sys.prefix, "cuda-compiler")
 
 _JOBS_VARIABLE = "LAUNCH_CHECK_JOBS"
 # Each takes most of a gigabyte.
@@ -42,10 +45,15 @@ _MOST_CHILDREN = 2
 _QUICKER = "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"
 
 
+def _with_compiler() -> dict[str, str]:
+    folders = [os.environ.get("PYTHONPATH"), COMPILER_FOLDER.is_dir() and COMPILER_FOLDER]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, folders)))}
+
+
 @cache
 def cuda_compiler() -> int | None:
     """Its major version, if JAX's plugin and ptxas are installed."""
-    software = inspect_software(LANE_COMMAND, os.environ)
+    software = inspect_software(LANE_COMMAND, _with_compiler())
     has_ptxas = software.version("nvidia-cuda-nvcc") or software.version("nvidia-cuda-nvcc-cu12") or software.cuda.nvcc
     return jax_cuda(software) if has_ptxas else None
 
@@ -105,14 +113,18 @@ def _environment(request: Request) -> dict[str, str]:
     """The plan's, on a machine whose own cards stay untouched."""
     plan, call = request.plan, request.call
     rewrites = {name: value for name, value in plan.rewrites.items() if name != "jax.distributed"}
-    env = {name: value for name, value in plan.env.items() if "${output:" not in value} | {
+    env = {name: value for name, value in plan.env.items() if OUTPUT_PREFIX not in value} | {
         "XLA_FLAGS": f"{_QUICKER} {plan.env.get('XLA_FLAGS', '')}".strip(),
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": str(1 if call.card else call.device_count),
         "JAX_ENABLE_COMPILATION_CACHE": "false",
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "false",
     }
-    return planned_environment(Plan(target=Target(), env=env, rewrites=rewrites), os.environ) | {"LAUNCH_CHECKS": "{}"}
+    if "PYTHONPATH" in env:
+        env["PYTHONPATH"] += os.pathsep + str(COMPILER_FOLDER)
+    return planned_environment(Plan(target=Target(), env=env, rewrites=rewrites), _with_compiler()) | {
+        "LAUNCH_CHECKS": "{}"
+    }
 
 
 def _stamp(path: Path) -> object:
@@ -125,7 +137,9 @@ def _keys(requests: Sequence[Request], home: Home) -> list[str]:
     digests, stamp = Digests(home), cache(lambda name: digest_of(_stamp(Path(name))))
     ours = digests.of(Path(__file__).parents[1], ".py")
     compiler = {
-        name: version for name, version in inspect_software(LANE_COMMAND, os.environ).packages.items() if "jax" in name
+        name: version
+        for name, version in inspect_software(LANE_COMMAND, _with_compiler()).packages.items()
+        if "jax" in name
     }
     return [
         digest_of(

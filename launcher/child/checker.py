@@ -53,10 +53,10 @@ def _rehearse(call: CheckCall) -> Outcome:
     fitting = _fitting(call)
     ladder = ladder_of(fitting.lane, fitting.settings, {})
     allowed = automatic(ladder, fitting.settings)
-    if call.is_a_remedy:
-        found = fitting.first_that_fits(ladder)
+    if call.known_scratch_bytes is not None:
+        found = fitting.first_that_fits(ladder, call.known_scratch_bytes)
         return Outcome(remedy=found and _changes(found, top(ladder)))
-    rung = fitting.first_that_fits(allowed) or bottom(allowed)
+    rung = (top(allowed) != bottom(allowed) and fitting.first_that_fits(allowed)) or bottom(allowed)
     rehearsal = fitting.rehearse(rung)
     outcome = Outcome(
         peak_bytes=rehearsal.peak_bytes,
@@ -66,7 +66,7 @@ def _rehearse(call: CheckCall) -> Outcome:
         disk_bytes=rehearsal.disk_bytes,
         chosen={name: value for name, value in rung.items() if getattr(fitting.settings, name) == AUTO},
     )
-    if fitting.fits(rehearsal):
+    if fitting.fits(rung):
         return outcome
     found = fitting.first_that_fits(ladder)
     held, least = (fitting.rehearse(each, compiles=False).peak_bytes for each in (rung, bottom(ladder)))

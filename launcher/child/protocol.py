@@ -60,8 +60,8 @@ class CheckCall:
     cuda: int
     device_count: int
     memory_bytes: int | None
-    # Only `Outcome.remedy` is wanted.
-    is_a_remedy: bool = False
+    # Given where only `Outcome.remedy` is wanted: the scratch memory that the task took on fewer cards.
+    known_scratch_bytes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from itertools import takewhile
 import click
 
 from ..errors import LaunchError, suggest
+from .text import printable
 
 _VERBS = (
     *("init", "check", "plan", "run", "exec"),
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             message, status = str(error), getattr(error, "exit_status", 1)
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
                 message += ". Free some space, as with `launch gc`, and go on. What has finished is kept."
-            click.echo(f"error: {message}", err=True)
+            click.echo("\n".join(map(printable, f"error: {message}".split("\n"))), err=True)
         if "--json" in takewhile("--".__ne__, arguments):
             click.echo(json.dumps({"error": message}))
     # Spares the interpreter a last look for garbage.

@@ -8,16 +8,13 @@ from typing import Any
 import click
 
 from ..errors import LaunchError
-from ..report import Results, differences, rows
+from ..report import Results, differences, metric_tables, rows, task_table
 from ..report.page import page
 from ..store.home import Home
 from ..store.runs import Run
 from .options import complete_runs, json_option, run_argument
 from .text import print_json, printable, say, table
 from .view import RunView
-
-# A terminal has room for this many metrics and sweep values. The page and the CSV have them all.
-_MOST_COLUMNS = 16
 
 
 @click.command()
@@ -54,20 +51,9 @@ def report(run_id: str | None, other: str | None, html: Path | None, csv_file: s
         ]
         print_json({"run": views[0].run.id, "html": str(html), "differences" if other else "tasks": listed})
     elif csv_file != "-":
-        click.echo(_terminal_table(header, cells) if cells else "The two runs do not differ.")
-        click.echo(printable(f"Report: {html}"))
-
-
-def _terminal_table(header: Sequence[str], cells: Sequence[Sequence[Any]]) -> str:
-    filled = [
-        index for index, name in enumerate(header) if name != "step" and any(each[index] is not None for each in cells)
-    ]
-    # The last steps have the results that a job is run for.
-    leading = [index for index in filled if index < 8]
-    room = _MOST_COLUMNS - len(leading)
-    later = sorted(filled[len(leading) :], key=lambda index: cells[-1][index] is None)[:room]
-    shown = [*leading, *sorted(later)]
-    return table([printable(header[index]) for index in shown], ([each[index] for index in shown] for each in cells))
+        tables = [([*header], cells)] if other else [task_table(runs[0]), *metric_tables(runs[0])]
+        shown = [table(*each) or "The two runs do not differ." for each in tables]
+        click.echo("\n\n".join([*shown, printable(f"Report: {html}")]))
 
 
 def _write_csv(name: str, lines: Sequence[Sequence[Any]]) -> None:

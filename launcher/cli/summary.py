@@ -117,7 +117,7 @@ def _result_tables(view: RunView) -> list[str]:
     for task_id, status in view.statuses.items():
         if len(status.metrics) > _MOST_INLINE_METRICS:
             rows_by_metrics[tuple(status.metrics)].append((label(view.run.tasks[task_id]), *status.metrics.values()))
-    return [table(("task", *map(printable, names)), rows) for names, rows in rows_by_metrics.items()]
+    return [table(("task", *names), rows) for names, rows in rows_by_metrics.items()]
 
 
 def _models(view: RunView) -> str:

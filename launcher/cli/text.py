@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..spec.schema import Task
+if TYPE_CHECKING:
+    from ..spec.schema import Task
 
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -27,7 +28,7 @@ def printable(text: str) -> str:
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """Never wraps or cuts, so that paths can be copied. A column with nothing in it is left out."""
     cells = [[show(cell) for cell in row] for row in rows]
-    columns = [column for column in zip(header, *cells, strict=True) if any(column[1:])]
+    columns = [column for column in zip(map(printable, header), *cells, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True))
 
@@ -47,5 +48,5 @@ def money(cost: float | None) -> str:
     return "" if cost is None else f"{cost:.2f}" if cost >= 0.1 or not cost else f"{cost:.2g}"
 
 
-def label(task: Task) -> str:
+def label(task: "Task") -> str:
     return printable(task.label)

@@ -16,8 +16,11 @@ from ..store.runs import Run
 from ..typed import unstructure
 
 _MOST_POINTS = 400
+_HEADINGS = {"seconds": "time (s)", "device_mib": "device peak (MiB)", "host_mib": "host peak (MiB)"}
 
 type Curve = list[tuple[float, float]]
+# A header and rows.
+type Table = tuple[list[str], list[list[Any]]]
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,24 @@ def row(task: Task, status: TaskStatus) -> dict[str, Any]:
         "host_mib": status.host_mib,
         "cost": status.cost,
     }
+
+
+def task_table(results: Results) -> Table:
+    found = [
+        row(task, status) | {"task": task.label, "detail": status.detail or " ".join(status.warnings) or None}
+        for task, status in results.tasks()
+    ]
+    columns = [name for name in found[0] if name != "step" and any(each[name] is not None for each in found)]
+    return [_HEADINGS.get(name, name) for name in columns], [[each[name] for name in columns] for each in found]
+
+
+def metric_tables(results: Results) -> list[Table]:
+    """One for each set of names."""
+    by_names: dict[tuple[str, ...], list[list[Any]]] = {}
+    for task, status in results.tasks():
+        if status.metrics:
+            by_names.setdefault(tuple(status.metrics), []).append([task.label, *status.metrics.values()])
+    return [(["task", *names], rows) for names, rows in by_names.items()]
 
 
 def rows(results: Results) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from html import escape
+from itertools import count
 
 from . import Curve
 
@@ -12,6 +13,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 20, 14, 44
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#999999")
 _MOST_SERIES = 28
 _NODE_WIDTH, _NODE_HEIGHT, _COLUMN, _ROW = 150, 44, 195, 60
+_GAP = _COLUMN - _NODE_WIDTH
 _NODE_LETTERS = 19
 
 
@@ -56,23 +58,36 @@ def chart(title: str, across: str, series: Mapping[str, Curve], *, joined: bool 
     )
 
 
+def _without_shortcuts(needs: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """An edge that others imply would pass behind their steps, and seem to be theirs."""
+    before: dict[str, set[str]] = {}
+    direct = {}
+    for step, others in needs.items():
+        implied = {earlier for other in others for earlier in before.get(other, ())}
+        before[step], direct[step] = implied | {*others}, [other for other in others if other not in implied]
+    return direct
+
+
 def graph(needs: Mapping[str, Sequence[str]], states: Mapping[str, tuple[str, str]]) -> str:
     """`states` gives each step's state and a line to show under its name."""
+    needs = _without_shortcuts(needs)
     columns: dict[str, int] = {}
     for step in needs:
         columns[step] = 1 + max((columns.get(other, -1) for other in needs[step]), default=-1)
-    filled: dict[int, int] = {}
+    taken: set[tuple[int, int]] = set()
     places = {}
     for step, column in columns.items():
-        filled[column] = filled.get(column, -1) + 1
-        places[step] = 2 + column * _COLUMN, 2 + filled[column] * _ROW
+        # Its edges run along its own row, which stays free as far as they go.
+        span = range(column, max([column + 1, *(columns[other] for other in needs if step in needs[other])]))
+        row = next(row for row in count() if not any((each, row) in taken for each in span))
+        taken |= {(each, row) for each in span}
+        places[step] = 2 + column * _COLUMN, 2 + row * _ROW
     parts = []
     for step, (left, top) in places.items():
         for start, height in (places[other] for other in needs[step]):
             start, height, end = start + _NODE_WIDTH, height + _NODE_HEIGHT // 2, top + _NODE_HEIGHT // 2
-            parts.append(
-                f'<path class="edge" d="M{start} {height}C{start + 40} {height} {left - 40} {end} {left} {end}"/>'
-            )
+            bend = f"H{left - _GAP}C{left} {height} {left - _GAP} {end} {left} {end}"
+            parts.append(f'<path class="edge" d="M{start} {height}{bend}"/>')
     for step, (left, top) in places.items():
         (state, line), middle = states[step], left + _NODE_WIDTH / 2
         name = step if len(step) <= _NODE_LETTERS else f"{step[: _NODE_LETTERS - 1]}…"
@@ -82,5 +97,6 @@ def graph(needs: Mapping[str, Sequence[str]], states: Mapping[str, tuple[str, st
             f'<text class="name" x="{middle}" y="{top + 18}">{escape(name)}</text>'
             f'<text x="{middle}" y="{top + 35}">{escape(line)}</text></g>'
         )
-    width, height = max(filled) * _COLUMN + _NODE_WIDTH + 4, max(filled.values()) * _ROW + _NODE_HEIGHT + 4
+    width = max(left for left, _ in places.values()) + _NODE_WIDTH + 2
+    height = max(top for _, top in places.values()) + _NODE_HEIGHT + 2
     return f'<svg role="img" aria-label="The graph" width="{width}" height="{height}">{"".join(parts)}</svg>'

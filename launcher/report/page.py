@@ -12,11 +12,10 @@ from ..spec.schema import Task
 from ..store.costs import total_cost
 from ..store.records import TaskStatus
 from ..store.runs import overall_state
-from . import Curve, Results, curves, differences, is_number, row
+from . import Curve, Results, curves, differences, is_number, metric_tables, task_table
 from .charts import chart, graph
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_HEADINGS = {"seconds": "time (s)", "device_mib": "device peak (MiB)", "host_mib": "host peak (MiB)"}
 _CURVES = {
     "train_kl": ("Training loss (KL)", "step"),
     "validation_kl": ("Validation loss (KL)", "step"),
@@ -51,23 +50,6 @@ def _graph(results: Results) -> str:
         state = found[0].state if len({each.state for each in found}) == 1 else overall_state(found)
         states[step] = state.value, state.value + f", {len(found)} tasks" * (len(found) > 1)
     return f'<div class="wide">{graph({step: list(others) for step, others in needs.items()}, states)}</div>'
-
-
-def _tasks(results: Results) -> str:
-    rows = [
-        row(task, status) | {"task": task.label, "detail": status.detail or " ".join(status.warnings) or None}
-        for task, status in results.tasks()
-    ]
-    columns = [name for name in rows[0] if name != "step" and any(each[name] is not None for each in rows)]
-    return _table([_HEADINGS.get(name, name) for name in columns], ([each[name] for name in columns] for each in rows))
-
-
-def _metrics(results: Results) -> str:
-    by_names = defaultdict(list)
-    for task, status in results.tasks():
-        if status.metrics:
-            by_names[tuple(status.metrics)].append((task.label, *status.metrics.values()))
-    return "".join(_table(("task", *names), rows) for names, rows in by_names.items())
 
 
 def _charts(runs: Sequence[Results]) -> str:
@@ -116,7 +98,8 @@ def page(runs: Sequence[Results]) -> str:
         sections["Differences"] = _table(header, differences(*runs)) or "<p>There are none.</p>"
     for results in runs:
         of = f" of {results.run.id}" * (len(runs) > 1)
-        sections |= {f"Graph{of}": _graph(results), f"Tasks{of}": _tasks(results), f"Results{of}": _metrics(results)}
+        sections |= {f"Graph{of}": _graph(results), f"Tasks{of}": _table(*task_table(results))}
+        sections[f"Results{of}"] = "".join(_table(*each) for each in metric_tables(results))
     sections["Curves"] = _charts(runs)
     sections |= {"Rewrites" + f" of {each.run.id}" * (len(runs) > 1): _plans(each) for each in runs}
     title = escape(" and ".join(dict.fromkeys(results.run.record.name for results in runs)))

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -187,6 +188,14 @@ class Run:
             if strict:
                 raise Damaged(f"{path} is damaged. Mend it with `launch resume {self.id}`.") from None
             return TaskStatus(state=State.FAILED, cause=Cause.LOST, detail=f"{path} is damaged")
+
+    def cost_so_far(self) -> float:
+        """Every worker of a run with a budget asks this often, so the statuses are not validated."""
+        total = 0.0
+        for path in (self.folder / "tasks").glob(f"*/{_STATUS}"):
+            with suppress(OSError, ValueError):
+                total += json.loads(path.read_bytes()).get("cost") or 0
+        return total
 
     def set_status(self, task_id: str, status: TaskStatus) -> None:
         self.task_folder(task_id).mkdir(exist_ok=True)

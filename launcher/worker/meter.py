@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ..rules.plan import Plan
 from ..spec.schema import Task
-from ..store.costs import hourly_price, is_spent
+from ..store.costs import hourly_price
 from ..store.records import Cause, TaskStatus
 from ..store.runs import Run
 from .causes import Failure
@@ -24,7 +25,6 @@ class Meter:
         self._run, self._before, self._update = run, status, update
         self._price = hourly_price(run.record.prices, task.options.resources, plan.target)
         self._started = self._written = time.monotonic()
-        self._statuses: dict[str, TaskStatus] = {}
         # A hundred looks in the time in which this task alone would spend the budget.
         budget = run.record.max_cost
         pause = 36 * budget / self._price if budget is not None and self._price else _LONGEST_PAUSE
@@ -40,13 +40,12 @@ class Meter:
         """If it is, the rest of the run is cancelled too."""
         run = self._run
         if self._price is not None and time.monotonic() - self._written >= self.pause:
-            self._update(**self.reading())
+            # A disk that is full for a moment is no reason to end the child.
+            with suppress(OSError):
+                self._update(**self.reading())
             self._written = time.monotonic()
         if run.record.max_cost is None:
             return False
-        for task_id in run.touched_tasks():
-            if task_id not in self._statuses or self._statuses[task_id].state.is_active:
-                self._statuses[task_id] = run.status(task_id)
-        if is_over := is_spent(run.record.max_cost, self._statuses.values()):
+        if is_over := run.cost_so_far() >= run.record.max_cost:
             run.cancel_request.touch()
         return is_over

@@ -1,4 +1,4 @@
-"""Each lane's steps are lowered and compiled from a model's config alone, on every mesh."""
+"""Each lane's steps are lowered and compiled from a model's config alone. test_check.py has the other meshes."""
 
 import re
 from collections import Counter
@@ -23,7 +23,7 @@ def outputs(step, *arguments, **options):
     return step.eval_shape(*arguments, **options)
 
 
-@pytest.mark.parametrize("parallel", ["replicated", "data", "tensor", "fsdp"])
+@pytest.mark.parametrize("parallel", ["data", "fsdp"])
 def test_model_steps(model, parallel):
     sharding = device_sharding(parallel)
 

@@ -21,6 +21,12 @@ ONE_OF_EACH = [
 ]
 # Each shape is another compilation of the same programs.
 ONE_SHAPE = "steps.quantize.with.layers=[{match: '*', bits: 16}, {match: '*.down_projection', bits: 4}]"
+# One card with float32 and one with bfloat16 compile the rest too: decoding, output factors, and training the weights.
+FEWER_PROGRAMS = [
+    "vars.data=text.txt",
+    "steps.calibrate.with.widest_output=0",
+    "steps.train.with={learning_rate: 0, zero_point_learning_rate: 0, norm_learning_rate: 0}",
+]
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +54,9 @@ def one_step(workspace, lane, settings, *arguments, status=0):
 
 @pytest.mark.parametrize("gpu", ["t4", "t4:2", "a100", "l4", "h100", "b200", "rtx-5090"])
 def test_every_lane_compiles(shared, gpu):
-    document = pipeline(shared, "--gpu", gpu, "--parallel", "tensor")
+    document = pipeline(
+        shared, *([] if gpu in ("t4", "h100") else FEWER_PROGRAMS), "--gpu", gpu, "--parallel", "tensor"
+    )
     found = {task["step"]: (task["basis"], task["compiles"], task["fits"]) for task in document["tasks"]}
     assert document["ok"] and found == dict.fromkeys(LANES, ("compiled", True, True)), document
     assert all(0 < task["peak_mib"] < task["available_mib"] for task in document["tasks"][1:])

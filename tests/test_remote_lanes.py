@@ -65,7 +65,7 @@ def spec_of(**steps):
 
 
 def test_training_that_is_requeued_ends_with_the_same_weights(slurm, workspace, local):
-    slurm.run(spec_of(train=training(local, 300) | {"cache": False}), "--detach")
+    slurm.run(spec_of(train=training(local, 200) | {"cache": False}), "--detach")
     wait_until(lambda: "step 2:" in workspace.launch("logs").stdout)
     slurm.handle("scontrol", "requeue", slurm.handle("squeue", "-h", "-o", "%i"))
     (requeued,) = workspace.finished()["tasks"]

@@ -20,7 +20,9 @@ def test_smollm2_from_the_hub_becomes_an_int4_model_that_chats(workspace, tmp_pa
         "vars.tokens=64",
         "vars.steps=2",
         "steps.calibrate.with.data=${output:dataset}",
-        "steps.calibrate.with.widest_output=0",
+        "steps.calibrate.with.sketch=ldlq",
+        "steps.quantize.with.method=ldlq",
+        "steps.train.with.validations=1",
         "steps.quantize.with.candidates=1",
         "steps.eval_qad.with.samples=4",
     ]

@@ -11,7 +11,9 @@ from lalamo.initializer import RandomInitializer
 from lalamo.model_import.model_configs.huggingface import gemma3, gemma4, qwen3, qwen3_5
 from stock import stock_kl, stock_log_probs
 
-from launcher.lane import LaneError
+from launcher.child.rehearsal import Counting
+from launcher.lane import Context, LaneError
+from launcher.plugins import load_lane
 from launcher_jobs.core.dataset_store import Dataset
 from launcher_jobs.core.mesh import on_host
 from launcher_jobs.core.sketch_store import load_sketch
@@ -77,8 +79,10 @@ def test_every_lane(run_lane, model, texts, tmp_path, layout):
     sizes = {"data": texts / "train.txt", "samples": 40, "tokens": 32}
     sketch, _ = run_lane("yaqa.calibrate", context, model=original, **sizes)
     assert all((trace(factors.input) > 0).all() for factors in load_sketch(sketch / "sketch").values())
+    # Rounding sees only matrices, and each shape is another compilation. The experts' factors have an axis more.
+    rounding = {} if layout == "experts" else {"method": "ldlq"}
     nearest, _ = run_lane("quantize", model=original)
-    quantized, stored = run_lane("quantize", model=original, sketch=sketch, embedding_bits=8)
+    quantized, stored = run_lane("quantize", model=original, sketch=sketch, embedding_bits=8, **rounding)
     dataset, _ = run_lane("qad.dataset", context, model=original, **sizes, batch_size=4)
     trained, metrics = run_lane("qad.train", context, model=nearest, data=dataset, steps=12, scale_learning_rate=0.002)
     assert metrics["validation_kl"] < metrics["start_kl"]
@@ -98,6 +102,21 @@ def test_every_lane(run_lane, model, texts, tmp_path, layout):
     expected = np.take_along_axis(stock_log_probs(original, rows.tokens), targets.top_ids[:, :-1], -1)
     counted = np.arange(31) < rows.lengths[:, None] - 1
     np.testing.assert_allclose(targets.top_log_probs[:, :-1][counted], expected[counted], atol=1e-3)
+
+    # From finished outputs, where test_check.py starts from steps that have yet to run.
+    for name, given in {
+        "yaqa.calibrate": {"model": original, **sizes},
+        "quantize": {"model": original, "sketch": sketch, "embedding_bits": 8, **rounding},
+        "qad.dataset": {"model": original, **written},
+        "qad.train": {"model": quantized, "data": dataset},
+        "eval": {"model": trained, "original": original, "samples": 8, "tokens": 32},
+    }.items():
+        lane = load_lane(name)
+        rehearsal = Counting(
+            Context(output=tmp_path, **context), jax.devices, lambda _: None, compiles=False, has_devices=False
+        )
+        lane.rehearse(lane.prepare(lane.settings(**given)), rehearsal)
+        assert rehearsal.peak_bytes > (original / "model/model.safetensors").stat().st_size / 4 and rehearsal.flops
 
     assert stored["uzu"] == ("no" if layout == "experts" else "yes")
     if layout == "experts":

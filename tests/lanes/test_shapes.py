@@ -1,4 +1,4 @@
-"""Each lane's steps are lowered and compiled from a model's config alone. test_check.py has the other meshes."""
+"""Each lane's steps are lowered and compiled from a model's config alone. test_check.py has other meshes."""
 
 import re
 from collections import Counter
@@ -6,7 +6,6 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import pytest
 from lalamo.utils.sharding import LogicalAxis
 
 from launcher_jobs.core import distill, forward, quantizer, scoring, sketch, teacher
@@ -23,9 +22,8 @@ def outputs(step, *arguments, **options):
     return step.eval_shape(*arguments, **options)
 
 
-@pytest.mark.parametrize("parallel", ["data", "fsdp"])
-def test_model_steps(model, parallel):
-    sharding = device_sharding(parallel)
+def test_model_steps(model):
+    sharding = device_sharding("fsdp")
 
     def shape(*sizes, dtype=jnp.int32, first=LogicalAxis.BATCH):
         axes = [first, *[None] * len(sizes)][: len(sizes)]

@@ -21,6 +21,8 @@ steps:
     with:
       model: ${output:quantize}
       data: ${output:dataset}
+      original: ${output:import}   # each matrix is refitted to it first
+      sketch: ${output:calibrate}
       steps: ${vars.steps}
       scale_learning_rate: 0.0002
       norm_learning_rate: 0.0002

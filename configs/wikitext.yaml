@@ -8,7 +8,7 @@ vars:
   samples: 128
   tokens: 256
   train_samples: 496
-  steps: 120
+  steps: 64
 steps:
   rtn:
     with: {hadamard: false}   # which is the better one without feedback
@@ -18,9 +18,4 @@ steps:
     with: {batch_size: 16}
     resources: *whole
   train:
-    with:   # the lane's own rates
-      validation_samples: 16
-      learning_rate: 0.001
-      scale_learning_rate: 0.0003
-      zero_point_learning_rate: 0.001
-      norm_learning_rate: 0.0003
+    with: {refit_samples: "${vars.train_samples}", validation_samples: 16}

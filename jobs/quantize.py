@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from .core.quantizer import Method
     from .core.sketch_store import Sketch
 
-# An output factor from this few tokens is best damped by its own mean. Its noise falls with their square root.
-_NOISY_TOKENS = 8192
 _ALLOTTED: list[dict[str, Any]] = [{"bits": bits, "group_size": size} for bits in (4, 8) for size in (128, 64, 32)]
 
 
@@ -100,14 +98,13 @@ def _options(settings: Settings, name: str, outputs: int | None, inputs: int) ->
 
 
 def _completed(settings: Settings) -> Settings:
-    """With the defaults that depend on the sketch. One with no record is damped alike on both sides."""
-    from .core.provenance import read_provenance
+    """With the defaults that depend on the sketch."""
+    from .core.sketch_facts import output_damping, sketch_kind
 
-    record = (settings.sketch and read_provenance(settings.sketch)) or {}
-    kind, damping = record.get("settings", {}).get("sketch"), settings.output_damping
+    kind, damping = settings.sketch and sketch_kind(settings.sketch), settings.output_damping
     _check_sketch(settings, kind)
     if damping is None:
-        damping = math.sqrt(_NOISY_TOKENS / record["counts"]["tokens"]) if "counts" in record else settings.damping
+        damping = output_damping(settings.sketch, settings.damping)
     return replace(settings, method=settings.method or ("ldlq" if kind == "ldlq" else "yaqa"), output_damping=damping)
 
 
@@ -171,25 +168,17 @@ def run(settings: Settings, context: Context) -> Metrics:
     return {"method": str(settings.method), "layers": len(layers), "size_mib": size_mib(folder), "uzu": uzu}
 
 
-def _widest_output(sketch: Path, rehearsal: Rehearsal) -> float:
-    from .core.provenance import read_provenance
-
-    earlier = rehearsal.origin(sketch)
-    given = vars(earlier) if earlier else (read_provenance(sketch) or {}).get("settings", {})
-    widest = 0 if given.get("sketch") == "ldlq" else given.get("widest_output")
-    return math.inf if widest is None else widest
-
-
 def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
     from .core.allotment import stored_bytes
     from .core.batching import rehearse_rounding
     from .core.hollow import hollow_model, hollow_sketch, size_bytes
+    from .core.sketch_facts import widest_output
     from .core.steps import rehearsing
 
     model = hollow_model(rehearsed_model(settings.model, rehearsal))
     matrices, options = layer_options(settings, model.decoder)
     formats = {path: each[-1] for path, each in options.items() if each[-1].bits != UNQUANTIZED}
-    sketch = {} if settings.sketch is None else hollow_sketch(model.decoder, _widest_output(settings.sketch, rehearsal))
+    sketch = {} if settings.sketch is None else hollow_sketch(model.decoder, widest_output(settings.sketch, rehearsal))
     codes = sum(math.prod(matrices[path].shape) for path in formats)
     packed = sum(stored_bytes(matrices[path], each[-1]) for path, each in options.items())
     rehearsal.needs(host_bytes=model.stored_bytes + size_bytes(sketch) + 2 * codes + packed, disk_bytes=codes + packed)

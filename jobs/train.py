@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,21 +15,28 @@ from . import quantize
 from .inputs import PACKAGES
 from .inputs.formats import UNQUANTIZED, Format
 from .inputs.models import ModelSource, model_folder, pin_model, rehearsed_model, require_weights
+from .refit import refitted, rehearse_refit
 
 if TYPE_CHECKING:
     from .core.dataset_store import Dataset
     from .core.forward import LayerPath
     from .core.hollow import HollowDataset
+    from .core.streams import Rows
+    from .core.trainer import Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: ModelSource = setting("the student: a `quantize` output")
     data: Path = setting("a `qad.dataset` output")
+    original: ModelSource | None = setting("the teacher; with it, each matrix is refitted before training", None)
+    sketch: Path | None = setting("a `yaqa.calibrate` output, to round with YAQA there and not with LDLQ", None)
+    refit_samples: int = setting("sequences to refit on, at most; their hidden states wait on disk", 256, minimum=1)
+    candidates: int = setting("grids that each group tries when it is rounded again", 16, minimum=1, maximum=256)
     validation: Path | None = setting("another one; by default the last tenth of `data` is held out", None)
     validation_samples: int = setting("sequences to validate on, at most", 32, minimum=1)
     validations: int = setting("times to validate after the start, evenly spaced", 4, minimum=1)
-    steps: int = setting("optimizer steps", 200, minimum=1)
+    steps: int = setting("optimizer steps; 0 only refits", 200, minimum=0)
     batch_size: int = setting("sequences in a step", 4, minimum=1)
     microbatch_size: Literal["auto"] | int = setting(
         "sequences at once; it changes memory and speed only", 4, minimum=1
@@ -50,12 +58,17 @@ class Settings:
 
 
 def prepare(settings: Settings) -> Settings:
+    if settings.original is not None:
+        settings = replace(settings, original=pin_model(settings.original, "original"))
+    elif settings.sketch is not None or settings.steps == 0:
+        key = "steps" if settings.sketch is None else "sketch"
+        raise LaneError("this is for refitting, which needs the teacher. Add `original: ${output:STEP}`.", key=key)
     if settings.microbatch_size != "auto":
         settings = replace(settings, microbatch_size=settings.rows_at_once)
     return replace(settings, model=pin_model(settings.model, "model"))
 
 
-def _split(settings: Settings, vocabulary: str) -> "tuple[Dataset, int, tuple[Dataset, range]]":
+def _split(settings: Settings, vocabulary: str) -> "tuple[Dataset, int, Rows]":
     """The training data with how many of its rows to use, and the validation data with its rows."""
     from .core.dataset_store import Dataset
 
@@ -69,30 +82,55 @@ def _split(settings: Settings, vocabulary: str) -> "tuple[Dataset, int, tuple[Da
     return dataset, samples, (dataset, range(samples, len(dataset)))
 
 
+def _start(
+    settings: Settings, context: Context, model: Any, rows: "tuple[Rows, Rows]", earlier: dict[str, Any] | None
+) -> "tuple[Trainer, dict[str, Any]]":
+    """A trainer at the given model or the refitted one, whichever validates better, and the history so far.
+
+    `earlier` is a checkpoint's history, whose choice stands.
+    """
+    from .core.masters import Rates
+    from .core.trainer import Trainer
+
+    new_trainer = partial(Trainer, model, context, Rates(*settings.rates), settings.rows_at_once, settings.seed)
+    if earlier is not None:
+        was_refitted = earlier["validation"][0]["kl"] == earlier.get("refit_kl")
+        return new_trainer(refitted(settings, context, model, *rows) if was_refitted else None), earlier
+    trainer = new_trainer()
+    scores = {"start_kl": trainer.validate(*rows[1])}
+    if settings.original is not None:
+        del trainer
+        trainer = new_trainer(refitted(settings, context, model, *rows))
+        scores["refit_kl"] = trainer.validate(*rows[1])
+        print(f"refitted: validation KL {scores['refit_kl']:.5f}, from {scores['start_kl']:.5f}")
+        if not scores["refit_kl"] <= scores["start_kl"]:
+            context.warn("refitting did not beat the starting model on validation, so it is dropped. Add data.")
+            del trainer
+            trainer = new_trainer()
+    context.log(0, validation_kl=(score := min(scores.values())))
+    return trainer, {"train_kl": [], "tokens": 0, **scores, "validation": [{"step": 0, "kl": score}]}
+
+
 def run(settings: Settings, context: Context) -> Metrics:
-    from .core.checkpoint import checkpointing, load_checkpoint
+    from .core.checkpoint import checkpoint_record, checkpointing, load_checkpoint
     from .core.distill import Schedule
     from .core.files import UNFINISHED
     from .core.masters import Rates
     from .core.model import load_model, size_mib, vocabulary_digest
     from .core.nodes import leave_nodes
     from .core.publish import publish_model
-    from .core.trainer import Trainer, batch_samples
+    from .core.trainer import batch_samples
 
     model = load_model(settings.model)
     dataset, samples, validation = _split(settings, vocabulary_digest(model))
-    rates = Rates(*settings.rates)
-    trainer = Trainer(model, context, rates, settings.rows_at_once, settings.seed)
-    schedule, best = Schedule(settings.steps, rates), trainer.snapshot()
-    history: dict[str, Any]
     checkpoint = context.output / UNFINISHED / "checkpoint.safetensors"
-    if checkpoint.exists():
-        (trainer.state, best), history = load_checkpoint(checkpoint, (trainer.state, best))
+    earlier = checkpoint_record(checkpoint) if checkpoint.exists() else None
+    trainer, history = _start(settings, context, model, ((dataset, range(samples)), validation), earlier)
+    schedule, best = Schedule(settings.steps, Rates(*settings.rates)), trainer.snapshot()
+    if earlier is not None:
+        (trainer.state, best), _ = load_checkpoint(checkpoint, (trainer.state, best))
         trainer.refresh()
         print(f"resuming from the checkpoint at step {len(history['train_kl'])}")
-    else:
-        history = {"train_kl": [], "tokens": 0, "validation": [{"step": 0, "kl": trainer.validate(*validation)}]}
-        context.log(0, validation_kl=history["validation"][0]["kl"])
     losses, scores = history["train_kl"], history["validation"]
     validated = {-(-settings.steps * number // settings.validations) for number in range(1, settings.validations + 1)}
 
@@ -120,17 +158,19 @@ def run(settings: Settings, context: Context) -> Metrics:
     if not leave_nodes(context.node):
         return {}
     kept = min(scores, key=lambda each: each["kl"])
-    if kept["step"] == 0:
+    start = history.get("start_kl", scores[0]["kl"])
+    if losses and kept["kl"] == start:
         context.warn("no step beat the starting model on validation, so that is kept. Lower the rates, or add data.")
-    sources = settings.model, settings.data, settings.validation
+    sources = settings.model, settings.data, settings.validation, settings.sketch
     folder = publish_model(trainer.model(best), context.output, "qad.train", settings, *sources)
     (context.output / "losses.json").write_text(json.dumps(history))
     shutil.rmtree(checkpoint.parent, ignore_errors=True)
     return {
         "steps": len(losses),
         "tokens": history["tokens"],
-        "train_kl": fmean(losses[-max(1, len(losses) // 10) :]),
-        "start_kl": scores[0]["kl"],
+        **({"train_kl": fmean(losses[-max(1, len(losses) // 10) :])} if losses else {}),
+        "start_kl": start,
+        **({"refit_kl": history["refit_kl"]} if "refit_kl" in history else {}),
         "validation_kl": kept["kl"],
         "best_step": kept["step"],
         "size_mib": size_mib(folder),
@@ -176,11 +216,14 @@ def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
     validation: Any = _hollow_dataset(settings.validation, "validation", rehearsal) if settings.validation else dataset
     rehearsal.needs(flops=8 * model.parameters * settings.steps * settings.batch_size * dataset.tokens)
     with rehearsing(rehearsal):
+        if settings.original is not None and starts:
+            rehearse_refit(settings, rehearsal, model, starts, dataset, validation)
         trainer = Trainer(model, rehearsal.context, rates, settings.rows_at_once, settings.seed, starts)
         snapshot, state = size_bytes(trainer.snapshot()), size_bytes(trainer.state)
         rehearsal.needs(host_bytes=model.stored_bytes + 2 * snapshot + 2 * state, disk_bytes=2 * (snapshot + state))
         trainer.validate(validation, range(1))
-        trainer.step(dataset, np.arange(settings.batch_size), rates)
+        if settings.steps:
+            trainer.step(dataset, np.arange(settings.batch_size), rates)
 
 
 LANE = Lane(

@@ -66,6 +66,14 @@ def test_gc_spares_a_running_run_and_all_that_is_not_its_own(workspace):
     assert not output.exists() and precious.read_text() == notes.read_text() == "kept"
     assert precious.parent.stat().st_mode & 0o055 and workspace.json("status")["state"] == "running"
 
+    records = {path: path.read_bytes() for path in (workspace.path / ".launch/runs" / running).glob("run*.json*")}
+    for path in records:
+        path.write_text("")
+    refused = workspace.launch("gc", running, status=2).stderr
+    for path, content in records.items():
+        path.write_bytes(content)
+    assert "launcher is still running" in refused
+
 
 def test_gc_removes_nothing_while_a_record_cannot_be_read(workspace):
     workspace.write("spec.yaml", CACHED)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -117,6 +117,16 @@ def _matrix(matrices: Mapping[LayerPath, Any], sketch: Sketch, member: _Member) 
     return Matrix(layer_name(path), stored_weights(matrices[path])[expert], factors)
 
 
+def require_finite(name: str, weights: np.ndarray) -> None:
+    if not np.isfinite(weights).all():
+        raise LaneError(f"{name} has weights that are not finite. Check the model.")
+
+
+def rounding_flops(rows: int, columns: int, has_factors: Sequence[bool]) -> float:
+    sides = sum(size for size, has in zip((columns, rows), has_factors, strict=False) if has)
+    return _ROUNDING_COST * rows * columns * sides
+
+
 def rehearse_rounding(
     matrices: Mapping[LayerPath, Any],
     formats: Mapping[LayerPath, Format],
@@ -127,8 +137,7 @@ def rehearse_rounding(
 ) -> None:
     batches = _batches(matrices, formats, sketch, batch_size, rehearsal.context)
     for kind, members, _ in batches:
-        sides = sum(size for size, has in zip((kind.columns, kind.rows), kind.has_factors, strict=False) if has)
-        rehearsal.needs(flops=_ROUNDING_COST * len(members) * kind.rows * kind.columns * sides)
+        rehearsal.needs(flops=len(members) * rounding_flops(kind.rows, kind.columns, kind.has_factors))
     for kind, (member, size) in {kind: (members[0], size) for kind, members, size in batches}.items():
         given, signs = [_matrix(matrices, sketch, member)] * min(2, size), kind.signs
         with on_device(rehearsal.devices[0]):
@@ -155,8 +164,7 @@ def quantize_matrices(
 
     def matrix_of(member: _Member) -> Matrix:
         matrix = _matrix(matrices, sketch, member)
-        if not np.isfinite(matrix.weights).all():
-            raise LaneError(f"{matrix.name} has weights that are not finite. Check the model.")
+        require_finite(matrix.name, matrix.weights)
         return matrix
 
     def work(kind: _Kind, members: list[_Member], size: int) -> int:

@@ -28,25 +28,36 @@ def save_checkpoint(path: Path, state: Any, record: Any) -> None:
     save_arrays(path, arrays, {"format": str(FORMAT), "record": json.dumps(record)})
 
 
-def load_checkpoint[State](path: Path, like: State) -> tuple[State, Any]:
-    """Frees the arrays of `like` as it replaces them, so that the devices never hold two states."""
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata()
             if int(metadata["format"]) > FORMAT:
                 raise LaneError(f"{path} was written by a newer release. Upgrade launch.")
-
-            def read(keys: Any, leaf: Any) -> Any:
-                stored = file.get_tensor(jax.tree_util.keystr(keys))
-                if not isinstance(leaf, jax.Array):
-                    return stored
-                sharding = leaf.sharding
-                leaf.delete()
-                return put(stored, sharding)
-
-            return jax.tree.map_with_path(read, like), json.loads(metadata["record"])
+            yield file, json.loads(metadata["record"])
     except SafetensorError as error:
         raise LaneError(f"the checkpoint {path} is damaged ({error}). Delete it to go on without it.") from None
+
+
+def checkpoint_record(path: Path) -> Any:
+    with _opened(path) as (_, record):
+        return record
+
+
+def load_checkpoint[State](path: Path, like: State) -> tuple[State, Any]:
+    """Frees the arrays of `like` as it replaces them, so that the devices never hold two states."""
+    with _opened(path) as (file, record):
+
+        def read(keys: Any, leaf: Any) -> Any:
+            stored = file.get_tensor(jax.tree_util.keystr(keys))
+            if not isinstance(leaf, jax.Array):
+                return stored
+            sharding = leaf.sharding
+            leaf.delete()
+            return put(stored, sharding)
+
+        return jax.tree.map_with_path(read, like), record
 
 
 class _Stopped(Exception):

@@ -30,7 +30,7 @@ _rounding_step = partial(step, compiler_options={"xla_gpu_enable_triton_gemm": F
 class Matrix(NamedTuple):
     name: str
     weights: Any
-    # Triangles. With none, it is rounded to nearest.
+    # Triangles, or whole matrices. With none, it is rounded to nearest.
     factors: Factors | None
 
 
@@ -52,7 +52,7 @@ def nearest_step(weights: Float[Array, "outputs inputs"], signs: Signs, *, grid:
 
 @_rounding_step(static_argnames=("block_size", "reorder"))
 def factor_step(triangle: Array, signs: Array | None, damping: Any, *, block_size: int, reorder: bool) -> Feedback:
-    factor = rotate(from_triangle(triangle), Signs(signs, signs))
+    factor = rotate(from_triangle(triangle) if triangle.ndim == 1 else triangle, Signs(signs, signs))
     return feedback_matrix(factor, damping, block_size=block_size, reorder=reorder)
 
 

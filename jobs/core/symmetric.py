@@ -94,14 +94,26 @@ def side_length(triangle: Any) -> int:
     return math.isqrt(2 * triangle.shape[-1])
 
 
-def trace(triangle: Triangle) -> np.ndarray:
+def diagonal(triangle: Any) -> Any:
     rows = np.arange(side_length(triangle))
-    return triangle[..., rows * (rows + 3) // 2].sum(-1, dtype=np.float64)
+    return triangle[..., rows * (rows + 3) // 2]
+
+
+def trace(triangle: Triangle) -> np.ndarray:
+    return diagonal(triangle).sum(-1, dtype=np.float64)
+
+
+def _mirrored(rows: Array) -> Array:
+    return jnp.tril(rows) + jnp.tril(rows, -1).T
+
+
+def from_panels(panels: Panels) -> Float[Array, "size size"]:
+    size = panels[-1].shape[-1]
+    return _mirrored(jnp.concatenate([jnp.pad(panel, ((0, 0), (0, size - panel.shape[-1]))) for panel in panels]))
 
 
 def from_triangle(triangle: Float[Array, " entries"]) -> Float[Array, "size size"]:
     size = side_length(triangle)
     starts = jnp.asarray(np.arange(size) * (np.arange(size) + 1) // 2, jnp.uint32)
     # Each row is read with the start of the next ones behind it.
-    lower = jnp.tril(jax.vmap(lambda start: jax.lax.dynamic_slice(triangle, (start,), (size,)))(starts))
-    return lower + jnp.tril(lower, -1).T
+    return _mirrored(jax.vmap(lambda start: jax.lax.dynamic_slice(triangle, (start,), (size,)))(starts))

@@ -58,6 +58,17 @@ def tapped_backward(
     block: Block, carry: Carry, extra: Extra, gradient: Carry | None
 ) -> tuple[Carry, dict[LayerPath, Taps]]:
     """The gradient of the block's input, and the taps. With no `gradient`, only their inputs mean anything."""
+    result, pull_back = _tapped(block, carry, extra)
+    return pull_back(result if gradient is None else gradient)
+
+
+def tapped_forward(block: Block, carry: Carry, extra: Extra) -> tuple[Carry, dict[LayerPath, Array]]:
+    """The block's result, and its matrices' inputs."""
+    result, pull_back = _tapped(block, carry, extra)
+    return result, {path: taps.inputs for path, taps in pull_back(result)[1].items()}
+
+
+def _tapped(block: Block, carry: Carry, extra: Extra) -> tuple[Carry, Any]:
     layers: dict[LayerPath, Any] = linear_layers(block.module)
 
     def empty(matrix: FullPrecisionMatrix) -> Taps:
@@ -70,5 +81,4 @@ def tapped_backward(
         tapped = {path: _TappedMatrix(**vars(matrix), taps=taps[path]) for path, matrix in layers.items()}
         return replace(block, module=with_layers(block.module, tapped))(carry, extra)
 
-    result, pull_back = jax.vjp(apply, carry, {path: empty(matrix) for path, matrix in layers.items()})
-    return pull_back(result if gradient is None else gradient)
+    return jax.vjp(apply, carry, {path: empty(matrix) for path, matrix in layers.items()})

@@ -72,7 +72,7 @@ class Trainer:
         seed: int,
         starts: Mapping[LayerPath, Quantized] | None = None,
     ) -> None:
-        """`starts` stands in for the integer matrices of a model that has yet to be quantized."""
+        """`starts` takes the place of the model's integer matrices, which need not exist yet."""
         self._model, self._microbatch_size, starts = model, microbatch_size, starts or {}
         matrices = {path for path, each in linear_layers(model.decoder).items() if path in starts or is_ours(each)}
         if not matrices:

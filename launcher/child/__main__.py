@@ -16,7 +16,7 @@ from ..store.files import write_json
 from ..typed import structure, unstructure
 from .collector import spare_old_objects
 from .curves import CurveWriter
-from .fitting import AUTO, Fitting, automatic, bottom, ladder_of, top
+from .fitting import AUTO, Fitting, bottom, ladder_of
 from .protocol import METRICS_FILE, WARNINGS_FILE, LaneCall, Progress, Usage
 
 _SECONDS_BETWEEN_WRITES = 0.2
@@ -47,17 +47,10 @@ class _ProgressFile:
 
 def _fitted(lane: Lane[Any], settings: Any, context: Context, call: LaneCall) -> tuple[Any, Usage]:
     ladder = ladder_of(lane, settings, call.too_large)
-    allowed = automatic(ladder, settings)
-    rung = top(allowed)
-    if lane.rehearse and rung != bottom(allowed):
+    fitting = Fitting(lane=lane, settings=settings, context=context, devices=lambda: import_module("jax").devices())
+    if fitting.has_choice(ladder):
         context.progress("fitting the memory", 0, 0)
-        fitting = Fitting(
-            lane=lane,
-            settings=settings,
-            context=context,
-            devices=lambda: import_module("jax").devices(),
-        )
-        rung = fitting.first_that_fits(allowed) or bottom(allowed)
+    rung = fitting.chosen(ladder)
     described = ", ".join(f"{name}={value}" for name, value in rung.items())
     if call.too_large:
         context.warn(f"it ran out of memory, and went on with {described}.")

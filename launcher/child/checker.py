@@ -16,7 +16,7 @@ from ..store.files import write_json
 from ..typed import structure, unstructure
 from .absent_card import absent_devices
 from .collector import spare_old_objects
-from .fitting import AUTO, Fitting, automatic, bottom, ladder_of, top
+from .fitting import AUTO, Fitting, bottom, ladder_of, top
 from .protocol import CheckCall, Outcome
 from .rehearsal import CompileError
 
@@ -52,11 +52,10 @@ def _fitting(call: CheckCall) -> Fitting:
 def _rehearse(call: CheckCall) -> Outcome:
     fitting = _fitting(call)
     ladder = ladder_of(fitting.lane, fitting.settings, {})
-    allowed = automatic(ladder, fitting.settings)
     if call.known_scratch_bytes is not None:
         found = fitting.first_that_fits(ladder, call.known_scratch_bytes)
         return Outcome(remedy=found and _changes(found, top(ladder)))
-    rung = (top(allowed) != bottom(allowed) and fitting.first_that_fits(allowed)) or bottom(allowed)
+    rung = fitting.chosen(ladder)
     rehearsal = fitting.rehearse(rung)
     outcome = Outcome(
         peak_bytes=rehearsal.peak_bytes,

@@ -69,6 +69,15 @@ class Fitting:
                 return False
             raise
 
+    def chosen(self, ladder: Ladder) -> Rung:
+        """With each `auto` setting as high as fits, or at its lowest."""
+        allowed = automatic(ladder, self.settings)
+        return (self.first_that_fits(allowed) or bottom(allowed)) if self.has_choice(ladder) else top(allowed)
+
+    def has_choice(self, ladder: Ladder) -> bool:
+        allowed = automatic(ladder, self.settings)
+        return self.lane.rehearse is not None and top(allowed) != bottom(allowed)
+
     def first_that_fits(self, ladder: Ladder, most_scratch_bytes: int | None = None) -> Rung | None:
         """Arrays alone rule most rungs out with nothing compiled, and with a bound on the scratch they rule one in."""
         guess, room = _first(ladder, partial(self.fits, compiles=False)), self.context.memory_bytes

@@ -2,6 +2,7 @@ import time
 
 import click
 
+from ..backends import is_claimed
 from ..errors import LaunchError
 from ..spec.units import Duration
 from ..store.garbage import Collector
@@ -47,23 +48,22 @@ def gc(names: tuple[str, ...], older_than: str | None, dry_run: bool, as_json: b
 def _kept_and_active(
     home: Home, collector: Collector, named: set[str], before: float | None
 ) -> tuple[set[str], set[str]]:
-    kept, active = set(), set()
-    for run in (Run(home, run_id) for run_id in run_ids(home)):
+    every, kept, active = run_ids(home), set(), set()
+    for run in (Run(home, run_id) for run_id in every):
         try:
             is_old, is_active = run.record.created < (before or 0), RunView(run).active
         except LaunchError as error:
-            if run.id in named:
-                continue
-            raise LaunchError(f"{error} Nothing is removed until that run is, with `launch gc {run.id}`.") from None
+            if run.id not in named:
+                raise LaunchError(f"{error} Nothing is removed until that run is, with `launch gc {run.id}`.") from None
+            if is_claimed(run):
+                raise LaunchError(f"{error} Its launcher is still running, so it stays. Let it end first.") from None
+            continue
         if is_active and run.id in named:
             raise LaunchError(f"run {run.id} is still running. Stop it with `launch cancel {run.id}` first.")
         active |= {run.id} if is_active else set()
         kept |= {run.id} if is_active or not (is_old or run.id in named) else set()
-    while used := {
-        other: user
-        for other, user in collector.users_of_runs(kept).items()
-        if other not in kept and other in run_ids(home)
-    }:
+    going = set(every) - kept
+    while used := {other: user for other, user in collector.users_of_runs(kept).items() if other in going - kept}:
         for other, user in used.items():
             say(f"note: run {other} stays, since run {user} reads its files.")
         kept |= used.keys()

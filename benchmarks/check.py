@@ -31,8 +31,15 @@ from launcher.spec.schema import fill_outputs
 HERE = Path(__file__).parent
 SPEC = HERE.parent / "configs/qad.yaml"
 LAUNCH = [sys.executable, "-P", "-m", "launcher"]
-STEPS = {"calibrate": (), "quantize": ("calibrate",), "dataset": (), "train": ("rtn", "dataset"), "eval_rtn": ("rtn",)}
+STEPS = {
+    "calibrate": (),
+    "quantize": ("calibrate",),
+    "dataset": (),
+    "train": ("rtn", "dataset", "calibrate"),
+    "eval_rtn": ("rtn",),
+}
 SCALES_ONLY = {"learning_rate": 0, "zero_point_learning_rate": 0}
+REFIT = {"original": "${output:import}", "sketch": "${output:calibrate}", "steps": 0, **SCALES_ONLY}
 
 
 class Job(NamedTuple):
@@ -67,6 +74,10 @@ JOBS = [
     Job("LLAMA_1B", "train", 1024, {}, "t4"),
     Job("SMOLLM2_135M", "train", 2048, {"batch_size": 16, "microbatch_size": 8}, "t4"),
     Job("SMOLLM2_135M", "train", 2048, {"batch_size": 32, "microbatch_size": 32}, "t4"),
+    Job("LLAMA_8B", "train", 2048, {"batch_size": 2, **REFIT}),
+    Job("LLAMA_1B", "train", 2048, REFIT),
+    Job("SMOLLM2_135M", "train", 256, REFIT),
+    Job("LLAMA_1B", "train", 1024, REFIT, "t4"),
 ]
 
 
@@ -102,6 +113,7 @@ def overrides(job: Job, model: Path, steps: tuple[str, ...]) -> list[str]:
     return [
         *(f"vars.{name}={value}" for name, value in sizes.items()),
         "steps.train.with={model: '${output:rtn}', learning_rate: 0.001, zero_point_learning_rate: 0.001}",
+        "steps.train.with={original: null, sketch: null}",
         *(f"steps.{job.step}.with.{name}={value}" for name, value in job.settings.items()),
         *(f"steps.{name}=null" for name in others),
     ]

@@ -31,6 +31,9 @@ class Finished(Exception):
 def progress(label: str, done: int, total: int) -> None:
     if label in ("calibrating", "rounding", "training") and done == total:
         raise Finished
+    # Every layer is alike.
+    if label == "refitting" and done > total / 8:
+        raise Finished
 
 
 def main(name: str, settings: dict[str, Any], layers: int, widest: float, context: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Times a calibration step and a QAD step on random weights of Llama-3.2-1B's shape, beside a large matrix product.
+"""Times steps of calibration and QAD, and a refit, on random weights of Llama-3.2-1B's shape, beside a matrix product.
 
 Useful work is what the maths needs: nothing computed twice counts, nor the masked half of attention, nor the upper half
 of a symmetric product, nor the optimizer.
@@ -9,6 +9,7 @@ import math
 import os
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,11 @@ from timing import profile, seconds
 
 from launcher.lane import Context
 from launcher_jobs import quantize
-from launcher_jobs.core import calibrator, forward, trainer
+from launcher_jobs.core import calibrator, forward, quantizer, refitter, streams, trainer
 from launcher_jobs.core.dataset_store import Dataset, shard_path, write_record, write_shard
 from launcher_jobs.core.masters import Rates
 from launcher_jobs.core.model import linear_layers, load_model, on_devices
+from launcher_jobs.core.packing import from_lalamo
 from launcher_jobs.core.sequences import Sequences
 from launcher_jobs.core.sketch import Pass
 from launcher_jobs.core.teacher import score
@@ -62,6 +64,8 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--microbatch-size", type=int, default=4)
     parser.add_argument("--attention", choices=["cudnn", "xla"], default="cudnn")
+    parser.add_argument("--kernels", choices=["pallas", "xla"], default="pallas")
+    parser.add_argument("--refit-samples", type=int, default=64)
     options = parser.parse_args()
     shape, tokens = getattr(random_model, options.shape), options.tokens
     peak = matmul_rate(MATMUL_SIZE if jax.default_backend() != "cpu" else MATMUL_SIZE // 8)
@@ -96,6 +100,7 @@ def main() -> None:
         for first in range(0, options.batch_size, size):
             write_shard(shard_path(context.output, first), batch, targets)
         write_record(context.output, "")
+        factors = sketch.sketch(size)
         sketch.state = network.blocks[:] = []
 
         rates, dataset = Rates(1e-3, 3e-4, 1e-3, 3e-4), Dataset(context.output)
@@ -103,6 +108,19 @@ def main() -> None:
         losses: list[float] = []
         report("QAD", lambda: losses.append(training.step(dataset, samples, rates)), len(samples) * training_flops)
         print("    KL at each step:", *(f"{loss:.4g}" for loss in losses))
+
+        forms = {path: from_lalamo(matrix)[1:] for path, matrix in linear_layers(student.decoder).items()}
+        method = quantizer.Method(0.03, 1.0, 16, reorder=True, kernels=options.kernels)
+        rows_to_fit = (dataset, np.arange(options.refit_samples) % len(samples)), (dataset, range(size))
+
+        def refit() -> None:
+            with tempfile.TemporaryDirectory() as output:
+                its = replace(context, output=Path(output))
+                refitter.Refitter(student, model, forms, factors, method, its).run(*rows_to_fit, size)
+
+        print(f"refit on {options.refit_samples} sequences: {seconds(refit):.0f} s with compilation")
+        with profile(refitter, streams, quantizer):
+            print(f"    and then {seconds(refit):.0f} s")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The first phase of `qad.train`, from its settings."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from launcher.lane import Context, LaneError, Rehearsal
@@ -68,8 +69,11 @@ def rehearse_refit(
     if settings.sketch is not None:
         sketch = hollow_sketch(model.decoder, widest_output(settings.sketch, rehearsal))
     for path, matrix in linear_layers(model.decoder).items():
-        has_factors = True, path in sketch and sketch[path].output is not None
-        rehearsal.needs(flops=(path in starts) * rounding_flops(*matrix.shape[-2:], has_factors))
+        (*experts, rows, columns), has_factors = (
+            matrix.shape,
+            (True, path in sketch and sketch[path].output is not None),
+        )
+        rehearsal.needs(flops=(path in starts) * math.prod(experts) * rounding_flops(rows, columns, has_factors))
     samples = min(settings.refit_samples, getattr(rehearsal.origin(settings.data), "samples", settings.refit_samples))
     tokens, codes = samples * datasets[0].tokens, size_bytes([each.rounded for each in starts.values()])
     rehearsal.needs(

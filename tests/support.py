@@ -45,12 +45,14 @@ def doc_examples(page, language):
 
 
 def wait_until(condition, seconds=120):
-    """The limit is only there to turn a hang into a failure."""
+    """The limit is only there to turn a hang into a failure. A costly condition is asked less often."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        asked = time.monotonic()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
-    return result
+        time.sleep(min(0.02 + 3 * (time.monotonic() - asked), 2))
 
 
 def is_alive(pid):
@@ -125,6 +127,12 @@ class Workspace:
         """Waits for a child to write a whole line there."""
         path = self.path / name
         return wait_until(lambda: path.exists() and (text := path.read_text()).endswith("\n") and text).strip()
+
+    def logged(self, task, text, times=1):
+        """Waits for a text in the latest run's log, without a process for each look. Not for Modal."""
+        home = Home(self.path / ".launch")
+        path = Run(home, max(run_ids(home))).log(task)
+        return wait_until(lambda: path.exists() and (log := path.read_text()).count(text) >= times and log, 300)
 
     def fake_program(self, name, script):
         self.write(f"bin/{name}", f"#!/bin/sh\n{script}\n").chmod(0o755)

@@ -21,11 +21,12 @@ ONE_OF_EACH = [
 ]
 # Each shape is another compilation of the same programs.
 ONE_SHAPE = "steps.quantize.with.layers=[{match: '*', bits: 16}, {match: '*.down_projection', bits: 4}]"
-# One card with float32 and one with bfloat16 compile the rest too: decoding, output factors, and training the weights.
+# One card with float32 and one with bfloat16 compile the rest too: decoding, output factors, refits, trained weights.
 FEWER_PROGRAMS = [
     "vars.data=text.txt",
     "steps.calibrate.with.widest_output=0",
     "steps.train.with={learning_rate: 0, zero_point_learning_rate: 0, norm_learning_rate: 0}",
+    "steps.train.with={original: null, sketch: null}",
 ]
 
 

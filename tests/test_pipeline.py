@@ -36,6 +36,8 @@ def shared(tmp_path_factory):
 def job(tiny_folder):
     data = [f"vars.model={tiny_folder}", "vars.data=train.txt", "vars.eval_data=test.txt"]
     sizes = ["vars.samples=64", "vars.tokens=128", "vars.steps=150", "steps.calibrate.shards=2", "resources.cpus=1"]
+    # The refit's programs are then the same.
+    sizes.append("steps.quantize.with.batch_size=1")
     return ["configs/qad.yaml", *data, *sizes, *(f"steps.{step}.with.tokens=128" for step in EVALUATIONS)]
 
 
@@ -147,7 +149,8 @@ def test_prompts_in_bfloat16_under_an_h100s_settings(workspace, tiny_folder):
         "vars.train_samples=4",
         "vars.steps=2",
         "resources.cpus=1",
-        "steps.quantize.with.method=ldlq",
+        "steps.quantize.with={method: ldlq, batch_size: 1}",
+        "steps.train.with.sketch=null",
         "steps.rtn=null",
         "steps.eval_rtn=null",
         "steps.eval_yaqa=null",

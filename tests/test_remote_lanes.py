@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import CONFIGS, Workspace, by_id, wait_until
+from support import CONFIGS, Workspace, by_id
 
 # The same arithmetic, summed in another order.
 TWO_NODE_TOLERANCE = 1e-3
+# Rounding feeds those last digits into its decisions.
+ROUNDED_TOLERANCE = 0.1
 RATES = dict.fromkeys((f"{part}learning_rate" for part in ("", "scale_", "zero_point_", "norm_")), 0.001)
 
 
@@ -21,6 +23,8 @@ def job(tiny_folder):
         "vars.tokens=64",
         "vars.steps=4",
         "steps.quantize.with.method=ldlq",
+        # Each shape is another compilation, in each process of two nodes.
+        "steps.quantize.with.layers=[{match: '*', bits: 16}, {match: '*.down_projection', bits: 4}]",
         "steps.eval_qad.with.samples=4",
         *(f"steps.train.with.{name}={rate}" for name, rate in RATES.items()),
     ]
@@ -55,8 +59,8 @@ def test_the_pipeline_gives_the_same_metrics_and_model_everywhere(request, works
     ]
 
 
-def training(local, steps):
-    settings = {"model": local["quantize"]["output"], "data": local["dataset"]["output"], "steps": steps} | RATES
+def training(local, steps, **more):
+    settings = {"model": local["quantize"]["output"], "data": local["dataset"]["output"], "steps": steps} | RATES | more
     return {"lane": "qad.train", "with": settings, "resources": {"grace": "50s"}}
 
 
@@ -66,7 +70,7 @@ def spec_of(**steps):
 
 def test_training_that_is_requeued_ends_with_the_same_weights(slurm, workspace, local):
     slurm.run(spec_of(train=training(local, 200) | {"cache": False}), "--detach")
-    wait_until(lambda: "step 2:" in workspace.launch("logs").stdout)
+    workspace.logged("train", "step 2:")
     slurm.handle("scontrol", "requeue", slurm.handle("squeue", "-h", "-o", "%i"))
     (requeued,) = workspace.finished()["tasks"]
     assert requeued["attempts"] == 2 and "resuming from the checkpoint at step" in workspace.launch("logs").stdout
@@ -79,8 +83,14 @@ def test_two_nodes_match_one(slurm, workspace, local):
     calibration = {"lane": "yaqa.calibrate", "with": {"model": local["import"]["output"], "samples": 4, "tokens": 64}}
     tasks = by_id(slurm.run(spec_of(calibrate=calibration, train=training(local, 4)), "resources.nodes=2"))
     assert tasks["train"]["rewrites"]["jax.mesh"] == "data" and "1: step 4" in workspace.launch("logs", "train").stdout
+    alone = by_id(
+        workspace.json(
+            "run", workspace.write("one.yaml", json.dumps(spec_of(train=training(local, 4) | {"cache": False})))
+        )
+    )
+    assert alone["train"]["output"] != tasks["train"]["output"]
     losses = [
-        json.loads(Path(each["train"]["output"], "losses.json").read_text())["train_kl"] for each in (tasks, local)
+        json.loads(Path(each["train"]["output"], "losses.json").read_text())["train_kl"] for each in (tasks, alone)
     ]
     assert losses[0] == pytest.approx(losses[1], rel=TWO_NODE_TOLERANCE)
     on_two, on_one = (load_sketch(Path(each["calibrate"]["output"], "sketch")) for each in (tasks, local))
@@ -90,10 +100,13 @@ def test_two_nodes_match_one(slurm, workspace, local):
 
 
 def test_two_nodes_stop_at_one_step_and_continue_from_its_checkpoint(slurm, workspace, local):
-    slurm.run(spec_of(train=training(local, 100_000)), "resources.nodes=2", "--detach")
-    wait_until(lambda: "step 2:" in workspace.launch("logs").stdout)
+    refit = {"original": local["import"]["output"], "sketch": local["calibrate"]["output"]}
+    slurm.run(spec_of(train=training(local, 100_000, **refit)), "resources.nodes=2", "--detach")
+    workspace.logged("train", "step 2:")
     slurm.handle("scancel", "--batch", "--signal=USR2", slurm.handle("squeue", "-h", "-o", "%i"))
-    log = wait_until(lambda: (text := workspace.launch("logs").stdout).count("resuming from") == 2 and text)
+    log = workspace.logged("train", "resuming from", 2)
     last_steps = [re.findall(rf"^{node}: step (\d+):", log.partition("--- attempt 2")[0], re.M)[-1] for node in "01"]
-    wait_until(lambda: f"1: step {int(last_steps[0]) + 2}:" in workspace.launch("logs").stdout)
+    workspace.logged("train", f"1: step {int(last_steps[0]) + 2}:")
     assert re.findall(r"checkpoint at step (\d+)", log) == last_steps and len(set(last_steps)) == 1
+    first, second = map(float, re.findall(r"refitted: validation KL ([\d.]+),", log))
+    assert first == second == pytest.approx(local["train"]["metrics"]["refit_kl"], rel=ROUNDED_TOLERANCE)

@@ -252,7 +252,7 @@ def test_a_lost_node_is_retried(slurm, workspace):
     slurm.handle("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
     os.kill(worker, signal.SIGKILL)
     slurm.handle("scontrol", "update", f"NodeName={node}", "State=RESUME")
-    wait_until(lambda: workspace.launch("logs", "a").stdout.count("started") == 2)
+    workspace.logged("a", "started", 2)
     (status,) = workspace.path.glob(".launch/runs/*/tasks/a/status.json")
     assert [json.loads(status.read_text())[key] for key in ("attempts", "failures")] == [2, {"lost": 1}]
 
@@ -275,7 +275,7 @@ def test_each_node_gets_the_rendezvous_and_the_signal_to_stop(slurm, workspace):
     """
     workspace.write("job.sh", script)
     slurm.run({"resources": {"nodes": 2}, "steps": {"a": {"command": ["bash", "job.sh"]}}}, "--detach")
-    wait_until(lambda: workspace.launch("logs").stdout.count("started") == 2)
+    workspace.logged("a", "started", 2)
     slurm.handle("scancel", "--batch", "--signal=USR2", job_of(slurm))
     output = workspace.path / workspace.finished()["tasks"][0]["output"]
     first, second = ((output / rank).read_text().split() for rank in "01")

@@ -21,15 +21,17 @@ def test_smollm2_from_the_hub_becomes_an_int4_model_that_chats(workspace, tmp_pa
         "vars.steps=2",
         "steps.calibrate.with.data=${output:dataset}",
         "steps.calibrate.with.sketch=ldlq",
-        "steps.quantize.with.method=ldlq",
+        # The refit rounds with feedback, and once is enough here.
+        "steps.quantize.with.method=rtn",
         "steps.train.with.validations=1",
-        "steps.quantize.with.candidates=1",
+        "steps.train.with.candidates=1",
         "steps.eval_qad.with.samples=4",
     ]
     without = ["steps.rtn=null", "steps.eval_rtn=null", "steps.eval_yaqa=null"]
     document = workspace.json("run", SPEC, *sizes, *without, "--gpu", "t4")
     metrics = by_id(document)["eval_qad"]["metrics"]
     assert metrics["kl"] < 0.3 and metrics["size_mib"] < 120
+    assert by_id(document)["train"]["metrics"]["refit_kl"] < by_id(document)["train"]["metrics"]["start_kl"]
     assert "Paris" in stock_reply(workspace, document)
 
     # With no hub to ask, the downloaded commit is used, and that is said.

@@ -122,6 +122,17 @@ def require_finite(name: str, weights: np.ndarray) -> None:
         raise LaneError(f"{name} has weights that are not finite. Check the model.")
 
 
+def load_rounded(file: Path) -> Rounded:
+    arrays: Any = load_file(file)
+    return Rounded(**arrays)
+
+
+def stacked(parts: Sequence[Rounded], experts: Sequence[int]) -> Rounded:
+    """A layer's matrix from one for each of its experts, or from its only one."""
+    stacks: Any = (np.stack(arrays).reshape(*experts, *arrays[0].shape) for arrays in zip(*parts, strict=True))
+    return Rounded(*stacks)
+
+
 def rounding_flops(rows: int, columns: int, has_factors: Sequence[bool]) -> float:
     sides = sum(size for size, has in zip((columns, rows), has_factors, strict=False) if has)
     return _ROUNDING_COST * rows * columns * sides
@@ -190,9 +201,7 @@ def quantize_matrices(
 
     def joined(path: LayerPath) -> Rounded:
         experts = matrices[path].shape[:-2]
-        parts = [load_file(file_of((path, expert))) for expert in np.ndindex(*experts)]
-        stacks: Any = (np.stack([part[name] for part in parts]) for name in Rounded._fields)
-        return Rounded(*(stack.reshape(*experts, *stack.shape[1:]) for stack in stacks))
+        return stacked([load_rounded(file_of((path, expert))) for expert in np.ndindex(*experts)], experts)
 
     of_path = {path: kind for kind, members, _ in batches for path, _ in members}
     return {path: Quantized(joined(path), kind.signs, kind.grid) for path, kind in of_path.items()}

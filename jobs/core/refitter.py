@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from safetensors.numpy import load_file
 
 from launcher.lane import Context
 
-from .batching import batch_size_for, require_finite
+from .batching import batch_size_for, load_rounded, require_finite, stacked
 from .distill import with_arrays
 from .files import UNFINISHED, save_arrays
 from .forward import Block, LayerPath
@@ -63,7 +62,7 @@ class Refitter:
     def run(self, fitted: Rows, held_out: Rows, batch_size: int) -> dict[LayerPath, Quantized]:
         """Matrices that an earlier attempt finished are only run, to get the hidden states back."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        found = {path: Rounded(**load_file(file)) for path in self._forms if (file := self._file(path)).exists()}
+        found = {path: load_rounded(file) for path in self._forms if (file := self._file(path)).exists()}
         if len(found) < len(self._forms):
             if found:
                 print(f"resuming after {len(found)} refitted matrices")
@@ -99,9 +98,9 @@ class Refitter:
     def _halves(self) -> Iterator[_Half]:
         teacher, student = self._networks
         for layer, blocks in enumerate(zip(teacher.blocks[:-1], student.blocks, strict=False)):
-            for pair in zip(*map(halves, blocks), strict=True):
-                paths = [(*teacher.block_path(layer), *path) for path in linear_layers(pair[0].module)]
-                yield _Half(layer, *pair, [path for path in paths if path in self._forms])
+            for of_teacher, of_student in zip(*map(halves, blocks), strict=True):
+                paths = [(*teacher.block_path(layer), *path) for path in linear_layers(of_teacher.module)]
+                yield _Half(layer, of_teacher, of_student, [path for path in paths if path in self._forms])
 
     def _placed(self, weights: Mapping[LayerPath, np.ndarray]) -> dict[LayerPath, Any]:
         slots = {path: self._slots[path].weights for path in weights}
@@ -165,4 +164,4 @@ class Refitter:
             for batch in batches(range(len(members)), size):
                 given = [fitted(members[index]) for index in batch]
                 parts += quantize_batch(given, size, *self._forms[path], self._method, self._context.warn)
-        return Rounded(*(np.stack(stack).reshape(*experts, *stack[0].shape) for stack in zip(*parts, strict=True)))
+        return stacked(parts, experts)

@@ -21,6 +21,9 @@ _HIDDEN_RIDGE_TOKENS = 10000
 _RIDGE_FLOOR = 0.1
 # Of the student's inputs in the factor that it is rounded with. The sketch has the rest.
 _INPUTS_SHARE = 2 / 3
+# With fewer tokens than this for each input, that factor is damped more, by up to this much.
+_ENOUGH_TOKENS = 4
+_MOST_DAMPING = 0.2
 
 
 class Seen(NamedTuple):
@@ -111,7 +114,8 @@ def fit_step(
     factor = _of_unit_diagonal(gram)
     if sketch.input is not None:
         factor = _INPUTS_SHARE * factor + (1 - _INPUTS_SHARE) * _of_unit_diagonal(from_triangle(sketch.input))
-    return weights, factor
+    lacking = jnp.maximum(1 - fitted.tokens / (_ENOUGH_TOKENS * len(gram)), 0)
+    return weights, factor + _MOST_DAMPING * lacking * jnp.eye(len(gram))
 
 
 @step()

@@ -80,12 +80,15 @@ def test_every_lane(run_lane, model, texts, tmp_path, layout):
     sketch, _ = run_lane("yaqa.calibrate", context, model=original, **sizes)
     assert all((trace(factors.input) > 0).all() for factors in load_sketch(sketch / "sketch").values())
     # Rounding sees only matrices, and each shape is another compilation. The experts' factors have an axis more.
-    rounding = {} if layout == "experts" else {"method": "ldlq"}
+    rounding = {} if layout == "experts" else {"method": "ldlq", "batch_size": 1}
     nearest, _ = run_lane("quantize", model=original)
     quantized, stored = run_lane("quantize", model=original, sketch=sketch, embedding_bits=8, **rounding)
     dataset, _ = run_lane("qad.dataset", context, model=original, **sizes, batch_size=4)
     trained, metrics = run_lane("qad.train", context, model=nearest, data=dataset, steps=12, scale_learning_rate=0.002)
     assert metrics["validation_kl"] < metrics["start_kl"]
+    refit = {"original": original, "sketch": sketch if layout == "experts" else None}
+    metrics = run_lane("qad.train", context, model=quantized, data=dataset, steps=0, **refit)[1]
+    assert metrics["refit_kl"] < metrics["start_kl"]
 
     tokens = np.reshape(model.token_codec.encode_text((texts / "test.txt").read_text())[:256], (8, 32))
     scores = [
@@ -108,7 +111,7 @@ def test_every_lane(run_lane, model, texts, tmp_path, layout):
         "yaqa.calibrate": {"model": original, **sizes},
         "quantize": {"model": original, "sketch": sketch, "embedding_bits": 8, **rounding},
         "qad.dataset": {"model": original, **written},
-        "qad.train": {"model": quantized, "data": dataset},
+        "qad.train": {"model": quantized, "data": dataset, **refit},
         "eval": {"model": trained, "original": original, "samples": 8, "tokens": 32},
     }.items():
         lane = load_lane(name)

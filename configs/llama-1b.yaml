@@ -25,6 +25,8 @@ steps:
     resources: *whole
   train:
     with:
+      refit_samples: 256
+      validations: 4
       batch_size: 16
       microbatch_size: auto
       learning_rate: 0.001

@@ -4,7 +4,7 @@ extends: yaqa.yaml
 vars:
   data: builtin:starter   # 24 prompts, whose answers calibrate, and then 96 chats that are new to training
   train_samples: 120   # sequences from the teacher
-  steps: 27
+  steps: 6
 steps:
   dataset:
     lane: qad.dataset
@@ -23,7 +23,9 @@ steps:
       data: ${output:dataset}
       original: ${output:import}   # each matrix is refitted to it first
       sketch: ${output:calibrate}
+      refit_samples: 64
       steps: ${vars.steps}
+      validations: 1
       scale_learning_rate: 0.0002
       norm_learning_rate: 0.0002
       # In so few steps no weight reaches another code. For hundreds of steps, set both to 0.001.

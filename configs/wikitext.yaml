@@ -18,4 +18,4 @@ steps:
     with: {batch_size: 16}
     resources: *whole
   train:
-    with: {refit_samples: "${vars.train_samples}", validation_samples: 16}
+    with: {refit_samples: "${vars.train_samples}", validation_samples: 16, validations: 4}

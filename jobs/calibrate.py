@@ -42,6 +42,10 @@ class Settings:
     def widest(self) -> float:
         return 0 if self.sketch == "ldlq" else math.inf if self.widest_output is None else self.widest_output
 
+    @property
+    def least_groups(self) -> int:
+        return 1 if self.layer_groups == "auto" else self.layer_groups
+
 
 def prepare(settings: Settings) -> Settings:
     data = check_data(settings.data, "data", settings.samples)
@@ -50,14 +54,14 @@ def prepare(settings: Settings) -> Settings:
 
 
 def ladder(settings: Settings) -> dict[str, list[int]]:
-    least = 1 if settings.layer_groups == "auto" else settings.layer_groups
+    least = settings.least_groups
     more = [groups for groups in reversed(halvings(_MOST_GROUPS)) if groups > least]
     return {"batch_size": halvings(min(settings.batch_size, settings.samples)), "layer_groups": [least, *more]}
 
 
 def _groups(settings: Settings, network: "Network") -> list[range]:
     layers = len(network.blocks) - 1
-    count = min(ladder(settings)["layer_groups"][0], layers)
+    count = min(settings.least_groups, layers)
     return [Shard(index, count).of(layers) for index in range(count)]
 
 

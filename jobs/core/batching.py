@@ -22,7 +22,7 @@ from .forward import LayerPath
 from .grid import Grid, Rounded
 from .mesh import on_device
 from .model import layer_name, stored_weights
-from .packing import Quantized, rotation_signs
+from .packing import Quantized, grid_of, rotation_signs
 from .quantizer import Matrix, Method, quantize_batch, working_bytes
 from .rotation import Signs
 from .sketch_store import TIED_TABLE, Sketch
@@ -46,7 +46,7 @@ class _Kind(NamedTuple):
 
     @property
     def grid(self) -> Grid:
-        return Grid(self.stored.bits, self.stored.group_size, self.stored.is_symmetric)
+        return grid_of(self.stored)
 
     @property
     def signs(self) -> Signs:

@@ -15,10 +15,10 @@ from ..inputs.formats import Format
 from ..inputs.models import ModelSource, is_lalamo_folder, model_folder, read_config
 from . import huggingface
 from .forward import LayerPath
-from .grid import Grid, Rounded
+from .grid import Rounded
 from .mesh import on_host
 from .model import abstract_decoder, embedding_layers, linear_layers
-from .packing import Quantized, rotation_signs
+from .packing import Quantized, grid_of, rotation_signs
 from .sequences import Sequences
 from .sketch import Factors
 from .sketch_store import Sketch
@@ -83,7 +83,7 @@ def hollow_quantized(shape: tuple[int, ...], stored: Format) -> Quantized:
     return Quantized(
         Rounded(codes, hollow(groups, np.float32), hollow(groups, np.uint8)),
         rotation_signs(*shape[-2:], hadamard=stored.hadamard),
-        Grid(stored.bits, stored.group_size, stored.is_symmetric),
+        grid_of(stored),
     )
 
 

@@ -11,6 +11,7 @@ from lalamo.compressed.hybrid import HybridMatrix, HybridSpec, IncoherenceProces
 from lalamo.compressed.int import IntMatrixForInference, IntSpec
 from lalamo.weight_matrix import Layout, WeightMatrix
 
+from ..inputs.formats import Format
 from .grid import Grid, Rounded
 from .mesh import on_host
 from .rotation import BLOCK_SIZE, Signs
@@ -36,6 +37,10 @@ def rotation_signs(rows: int, columns: int, *, hadamard: bool, is_embedding: boo
         mode = IncoherenceProcessingMode.INPUT_OUTPUT
         signs = IncoherenceSigns.random_init(columns, rows, mode, jax.random.key(_SIGNS_SEED), host)
     return Signs(None if is_embedding else np.asarray(signs.output_signs), np.asarray(signs.input_signs))
+
+
+def grid_of(stored: Format) -> Grid:
+    return Grid(stored.bits, stored.group_size, stored.is_symmetric)
 
 
 def layout_of(matrix: Any) -> Layout:

@@ -155,6 +155,8 @@ def _keys(requests: Sequence[Request], home: Home) -> list[str]:
 
 def rehearse(requests: Sequence[Request], home: Home, announce: Callable[[int], None]) -> list[Outcome]:
     """`announce` is given the number of rehearsals that are not in the cache, if there are any."""
+    if not requests:
+        return []
     keys, outcomes = _keys(requests, home), {}
     for key in set(keys):
         with suppress(OSError, ValueError, BadValue):

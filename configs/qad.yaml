@@ -21,8 +21,9 @@ steps:
     with:
       model: ${output:quantize}
       data: ${output:dataset}
-      original: ${output:import}   # each matrix is refitted to it first
-      sketch: ${output:calibrate}
+      # Each matrix is first refitted to the model that was quantized. With both null, there are only gradient steps.
+      original: ${oc.select:steps.quantize.with.model,null}
+      sketch: ${oc.select:steps.quantize.with.sketch,null}
       refit_samples: 64
       steps: ${vars.steps}
       validations: 1

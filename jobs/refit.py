@@ -34,24 +34,33 @@ def _require_original(model: Any, original: Any) -> None:
         raise LaneError("the student has other layers than this model. Give the one it was made from.", key="original")
 
 
+def _first_rows(settings: "Settings", training: "Rows") -> "Rows":
+    return training[0], training[1][: settings.refit_samples]
+
+
+def refit_tokens(settings: "Settings", training: "Rows") -> int:
+    from .core.sequences import READ_ROWS, batches
+
+    dataset, rows = _first_rows(settings, training)
+    return sum(int(dataset.sequences(part).lengths.sum()) for part in batches(rows, READ_ROWS))
+
+
 def refitted(
     settings: "Settings", context: Context, model: Any, training: "Rows", held_out: "Rows"
 ) -> "dict[LayerPath, Quantized]":
     from .core.model import embedding_layers, linear_layers, load_model
-    from .core.packing import from_lalamo, is_ours
+    from .core.packing import from_lalamo
     from .core.refitter import Refitter
     from .core.sketch_store import load_sketch_of
 
     assert settings.original is not None
     original, matrices, sketch = load_model(settings.original), linear_layers(model.decoder), {}
     _require_original(model, original)
-    if any(map(is_ours, linear_layers(original.decoder).values())):
-        raise LaneError("this model is quantized itself. Give the one the student was made from.", key="original")
     forms = {path: (each.signs, each.grid) for path, matrix in matrices.items() if (each := from_lalamo(matrix))}
     if settings.sketch is not None:
         sketch = load_sketch_of(matrices | embedding_layers(model.decoder), settings.sketch / SKETCH_FOLDER)
     refitter = Refitter(model, original, forms, sketch, _method(settings, context), context)
-    return refitter.run((training[0], training[1][: settings.refit_samples]), held_out, settings.rows_at_once)
+    return refitter.run(_first_rows(settings, training), held_out, settings.rows_at_once)
 
 
 def rehearse_refit(

@@ -15,7 +15,7 @@ from . import quantize
 from .inputs import PACKAGES
 from .inputs.formats import UNQUANTIZED, Format
 from .inputs.models import ModelSource, model_folder, pin_model, rehearsed_model, require_weights
-from .refit import refitted, rehearse_refit
+from .refit import refit_tokens, refitted, rehearse_refit
 
 if TYPE_CHECKING:
     from .core.dataset_store import Dataset
@@ -62,7 +62,8 @@ def prepare(settings: Settings) -> Settings:
         settings = replace(settings, original=pin_model(settings.original, "original"))
     elif settings.sketch is not None or settings.steps == 0:
         key = "steps" if settings.sketch is None else "sketch"
-        raise LaneError("this is for refitting, which needs the teacher. Add `original: ${output:STEP}`.", key=key)
+        fix = "Add `original: ${output:STEP}`, or " + ("take a step." if key == "steps" else "make `sketch` null too.")
+        raise LaneError(f"this is for refitting, which needs the teacher. {fix}", key=key)
     if settings.microbatch_size != "auto":
         settings = replace(settings, microbatch_size=settings.rows_at_once)
     return replace(settings, model=pin_model(settings.model, "model"))
@@ -125,7 +126,8 @@ def run(settings: Settings, context: Context) -> Metrics:
     dataset, samples, validation = _split(settings, vocabulary_digest(model))
     checkpoint = context.output / UNFINISHED / "checkpoint.safetensors"
     earlier = checkpoint_record(checkpoint) if checkpoint.exists() else None
-    trainer, history = _start(settings, context, model, ((dataset, range(samples)), validation), earlier)
+    training = dataset, range(samples)
+    trainer, history = _start(settings, context, model, (training, validation), earlier)
     schedule, best = Schedule(settings.steps, Rates(*settings.rates)), trainer.snapshot()
     if earlier is not None:
         (trainer.state, best), _ = load_checkpoint(checkpoint, (trainer.state, best))
@@ -170,7 +172,11 @@ def run(settings: Settings, context: Context) -> Metrics:
         "tokens": history["tokens"],
         **({"train_kl": fmean(losses[-max(1, len(losses) // 10) :])} if losses else {}),
         "start_kl": start,
-        **({"refit_kl": history["refit_kl"]} if "refit_kl" in history else {}),
+        **(
+            {"refit_kl": history["refit_kl"], "refit_tokens": refit_tokens(settings, training)}
+            if settings.original
+            else {}
+        ),
         "validation_kl": kept["kl"],
         "best_step": kept["step"],
         "size_mib": size_mib(folder),

@@ -91,6 +91,18 @@ def test_a_setting_reruns_only_what_depends_on_it(shared, job, one_device, chang
     } == reruns
 
 
+@pytest.mark.parametrize(
+    ("changes", "given"),
+    [
+        (["steps.calibrate=null", "steps.quantize.with={method: rtn, sketch: null}"], (True, False)),
+        (["steps.quantize=null", "steps.eval_yaqa=null", "steps.train.with.model=${output:rtn}"], (False, False)),
+    ],
+)
+def test_the_refit_follows_the_quantize_step(shared, job, changes, given):
+    settings = by_id(shared.json("plan", *job, *changes, "--gpu", "t4"))["train"]["settings"]
+    assert (bool(settings["original"]), bool(settings["sketch"])) == given
+
+
 def test_lanes_keep_their_compiled_programs_in_the_state_folder(workspace, tiny_folder):
     del workspace.env["JAX_COMPILATION_CACHE_DIR"]
     workspace.env |= {"JAX_LOG_COMPILES": "1", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}

@@ -65,19 +65,34 @@ class _Stopped(Exception):
 
 
 @contextmanager
-def checkpointing(path: Path, seconds: float, context: Context) -> Iterator[Callable[[Any, Any], None]]:
-    """Gives a function to call with the state and record after each step. Told to stop, it saves and ends the task."""
-    saved_at = time.monotonic()
+def stopping(context: Context) -> Iterator[Callable[..., None]]:
+    """Gives a function to call between pieces of work. Told to stop, that calls `last` and ends the task."""
 
-    def after_step(state: Any, record: Any) -> None:
-        nonlocal saved_at
-        stopping = on_any_node(stop.is_set())
-        if context.node.index == 0 and (stopping or time.monotonic() - saved_at >= seconds):
-            save_checkpoint(path, state, record)
-            saved_at = time.monotonic()
-        if stopping:
+    def stop_if_told(last: Callable[[], None] = lambda: None) -> None:
+        if on_any_node(stop.is_set()):
+            last()
             stop.set()
             raise _Stopped
 
     with context.deferred_stop() as stop, suppress(_Stopped):
+        yield stop_if_told
+
+
+@contextmanager
+def checkpointing(path: Path, seconds: float, context: Context) -> Iterator[Callable[[Any, Any], None]]:
+    """Gives a function to call with the state and record after each step. Told to stop, it saves and ends the task."""
+    saved_at = time.monotonic()
+
+    def save(state: Any, record: Any) -> None:
+        nonlocal saved_at
+        if context.node.index == 0:
+            save_checkpoint(path, state, record)
+            saved_at = time.monotonic()
+
+    def after_step(state: Any, record: Any) -> None:
+        stop_if_told(lambda: save(state, record))
+        if time.monotonic() - saved_at >= seconds:
+            save(state, record)
+
+    with stopping(context) as stop_if_told:
         yield after_step

@@ -10,6 +10,7 @@ import numpy as np
 from launcher.lane import Context
 
 from .batching import batch_size_for, load_rounded, require_finite, stacked
+from .checkpoint import stopping
 from .distill import with_arrays
 from .files import UNFINISHED, save_arrays
 from .forward import Block, LayerPath
@@ -68,10 +69,12 @@ class Refitter:
                 print(f"resuming after {len(found)} refitted matrices")
             self._begin(fitted, held_out, batch_size)
             sizes = {path: int(np.prod(self._slots[path].shape)) for path in self._forms}
-            for half in self._halves():
-                self._context.progress("refitting", sum(map(sizes.__getitem__, found)), sum(sizes.values()))
-                if len(found) < len(sizes):
-                    self._refit(half, found)
+            with stopping(self._context) as stop_if_told:
+                for half in self._halves():
+                    self._context.progress("refitting", sum(map(sizes.__getitem__, found)), sum(sizes.values()))
+                    if len(found) < len(sizes):
+                        self._refit(half, found)
+                    stop_if_told()
         return {path: Quantized(found[path], *form) for path, form in self._forms.items()}
 
     def rehearse(self, fitted: Rows, held_out: Rows, batch_size: int) -> None:

@@ -1,3 +1,4 @@
+import signal
 from unittest import mock
 
 import jax
@@ -6,7 +7,9 @@ import pytest
 from random_model import TINY, write_random_model
 from stock import arrays, weights
 
-from launcher.lane import LaneError
+from launcher.child.rehearsal import Counting
+from launcher.lane import Context, LaneError
+from launcher_jobs import train
 from launcher_jobs.core import refitter
 from launcher_jobs.core.forward import Carry, block_step
 from launcher_jobs.core.halves import adds_to_hidden, halves
@@ -41,6 +44,7 @@ def test_refitting_beats_rounding_again_on_the_same_rows(run_lane, imported, tex
         rounded, _ = run_lane("qad.train", **settings)
     folder, metrics = refitted
     assert metrics["validation_kl"] == metrics["refit_kl"] < metrics["start_kl"] and "train_kl" not in metrics
+    assert (metrics["refit_tokens"], metrics["tokens"]) == (144 * 32, 0)
     before, control, after = (
         run_lane("eval", model=each, original=imported, data=texts / "test.txt", tokens=32)[1]["kl"]
         for each in (quantized, rounded, folder)
@@ -120,12 +124,13 @@ def test_a_resumed_run_refits_no_matrix_twice_and_ends_alike(run_lane, settings,
     def interrupt(*call):
         calls.append(call[0])
         if calls.count(label) > stop:
-            raise SystemExit
+            signal.raise_signal(signal.SIGTERM)
 
     with mock.patch.object(refitter, "fit_step", wraps=fit_step) as fitting:
         with pytest.raises(SystemExit):
             run_lane("qad.train", {"output": tmp_path, "progress": interrupt}, **settings)
-        assert fitting.call_count
+        # Told to stop as the third half begins, it finishes that one.
+        assert fitting.call_count == (6 if label == "refitting" else 4 * TINY["layers"])
         assert run_lane("qad.train", {"output": tmp_path}, **settings)[1] == metrics
     assert fitting.call_count == 4 * TINY["layers"] and metrics["refit_kl"] < metrics["start_kl"]
     assert weights(tmp_path) == weights(undisturbed) and not (tmp_path / "unfinished").exists()
@@ -139,10 +144,14 @@ def test_a_refit_that_is_worse_is_dropped(run_lane, settings, refitted):
     assert weights(folder) == weights(refitted[0]) and "refitting did not beat" in warnings[0]
 
 
-def test_each_matrix_keeps_its_format_with_no_sketch_too(run_lane, imported, settings):
+def test_formats_are_kept_with_no_sketch_and_a_hugging_face_teacher(run_lane, imported, tiny_folder, settings):
     layers = Choice(match="*", bits=16), Choice(match="*.down_projection", bits=4, hadamard=False)
     mixed, _ = run_lane("quantize", model=imported, layers=layers)
-    folder, metrics = run_lane("qad.train", **settings | {"model": mixed, "sketch": None})
+    settings = settings | {"model": mixed, "sketch": None, "original": tiny_folder}
+    folder, metrics = run_lane("qad.train", **settings)
+    rehearsal = Counting(Context(output=folder), jax.devices, lambda _: None, compiles=False, has_devices=False)
+    train.rehearse(train.Settings(**settings), rehearsal)
+    assert rehearsal.flops
     before, after = arrays(mixed), arrays(folder)
     assert {name: each.shape for name, each in before.items()} == {name: each.shape for name, each in after.items()}
     changed = [name for name in before if (before[name] != after[name]).any()]
@@ -155,7 +164,6 @@ def test_bad_settings_name_their_key(run_lane, settings, quantized, tmp_path):
         ({"original": None}, "sketch", "needs the teacher"),
         ({"original": None, "sketch": None}, "steps", "needs the teacher"),
         ({"original": other}, "original", "other layers"),
-        ({"original": quantized}, "original", "quantized itself"),
         ({"sketch": quantized}, "sketch", "holds no sketch"),
     ]:
         with pytest.raises(LaneError, match=message) as raised:

@@ -18,7 +18,7 @@ find_uv() {
 # uv cannot see a pyenv version that is not selected. With nothing installed, uv downloads the version named last.
 find_python() {
     local candidate
-    for candidate in "$root/.venv/bin/python" python3 python3.12 python3.13 \
+    for candidate in "$root"/{.venv,.tools/python}/bin/python python3 python3.12 python3.13 \
         "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[2-9]*/bin/python; do
         "$candidate" -c 'import sys; assert sys.version_info >= (3, 12); print(sys.executable)' 2>/dev/null && return
     done

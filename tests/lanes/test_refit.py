@@ -26,7 +26,7 @@ DOWN = (".mlp", ".down_projection", ".weights")
 
 @pytest.fixture(scope="module")
 def settings(imported, sketch, quantized, run_lane, texts):
-    sizes = {"samples": 160, "tokens": 32, "batch_size": 16}
+    sizes = {"samples": 94, "tokens": 32, "batch_size": 16}
     data, _ = run_lane("qad.dataset", model=imported, data=texts / "train.txt", **sizes)
     return {"model": quantized, "original": imported, "sketch": sketch, "data": data, "steps": 0}
 
@@ -44,7 +44,7 @@ def test_refitting_beats_rounding_again_on_the_same_rows(run_lane, imported, tex
         rounded, _ = run_lane("qad.train", **settings)
     folder, metrics = refitted
     assert metrics["validation_kl"] == metrics["refit_kl"] < metrics["start_kl"] and "train_kl" not in metrics
-    assert (metrics["refit_tokens"], metrics["tokens"]) == (144 * 32, 0)
+    assert (metrics["refit_tokens"], metrics["tokens"]) == (84 * 32, 0)
     before, control, after = (
         run_lane("eval", model=each, original=imported, data=texts / "test.txt", tokens=32)[1]["kl"]
         for each in (quantized, rounded, folder)

@@ -7,7 +7,7 @@ vars:
   eval_data: ${vars.corpus}/wiki.test.raw
   samples: 128
   tokens: 256
-  train_samples: 496
+  train_samples: 1042   # all of the text
   steps: 64
 steps:
   rtn:

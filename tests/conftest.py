@@ -4,6 +4,8 @@ import os
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2", LAUNCH_SITE=os.devnull)
 # A tiny model takes far longer to compile than to run.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+# Its idle threads spin, on cores that other tests need.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import environments
 import pytest

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,14 +16,11 @@ from .mesh import to_host
 from .rotation import Signs, rotate
 from .rounding import Feedback, feedback_matrix, round_with_feedback
 from .sketch import Factors
-from .steps import step
+from .steps import algebra_step, step
 from .symmetric import from_triangle
 
 _DAMPING_TRIES = 6
 _SMALLEST_RETRY_DAMPING = 1e-3
-
-# Tuning Triton's float32 products takes twenty times as long as the rest of the compilation, and they run no faster.
-_rounding_step = partial(step, compiler_options={"xla_gpu_enable_triton_gemm": False})
 
 
 class Matrix(NamedTuple):
@@ -44,19 +40,19 @@ class Method:
     kernels: str = "xla"
 
 
-@_rounding_step(static_argnames="grid")
+@algebra_step(static_argnames="grid")
 def nearest_step(weights: Float[Array, "outputs inputs"], signs: Signs, *, grid: Grid) -> Rounded:
     groups = rotate(weights.astype(jnp.float32), signs).reshape(len(weights), -1, grid.group_size)
     return round_groups(groups, grid).stored()
 
 
-@_rounding_step(static_argnames=("block_size", "reorder"))
+@algebra_step(static_argnames=("block_size", "reorder"))
 def factor_step(triangle: Array, signs: Array | None, damping: Any, *, block_size: int, reorder: bool) -> Feedback:
     factor = rotate(from_triangle(triangle) if triangle.ndim == 1 else triangle, Signs(signs, signs))
     return feedback_matrix(factor, damping, block_size=block_size, reorder=reorder)
 
 
-@_rounding_step(static_argnames=("grid", "candidates", "kernels"))
+@algebra_step(static_argnames=("grid", "candidates", "kernels"))
 def round_step(
     weights: Float[Array, "batch outputs inputs"],
     signs: Signs,

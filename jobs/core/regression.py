@@ -11,7 +11,7 @@ from .grid import Rounded
 from .model import linear_layers
 from .rotation import Signs, unrotate
 from .sketch import Factors
-from .steps import step
+from .steps import algebra_step, step
 from .symmetric import Panels, add_products, diagonal, from_panels, from_triangle, zero_panels
 from .taps import tapped_forward
 
@@ -88,7 +88,7 @@ def _of_unit_diagonal(matrix: Array) -> Array:
     return matrix / jnp.where(mean > 0, mean, 1)
 
 
-@step(static_argnames="of_hidden", compiler_options={"xla_gpu_enable_triton_gemm": False})
+@algebra_step(static_argnames="of_hidden")
 def fit_step(
     weights: Float[Array, "outputs inputs"], fitted: Moments, held_out: Moments, sketch: Factors, *, of_hidden: bool
 ) -> tuple[Float[Array, "outputs inputs"], Float[Array, "inputs inputs"]]:

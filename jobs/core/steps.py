@@ -47,3 +47,8 @@ class _Step:
 def step(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """`jax.jit`, for whatever runs on the devices."""
     return partial(_Step, **options)
+
+
+def algebra_step(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """For float32 products. Tuning Triton's takes twenty times as long as all else to compile, and gains nothing."""
+    return step(compiler_options={"xla_gpu_enable_triton_gemm": False}, **options)

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from launcher.lane import Context, Lane, Metrics, Rehearsal, halvings, link_or_copy, setting
@@ -32,6 +33,7 @@ def prepare(settings: Settings) -> Settings:
 
 
 def run(settings: Settings, context: Context) -> Metrics:
+    from .core.checkpoint import stopping
     from .core.corpus import read_corpus
     from .core.dataset_store import shard_path, write_shard, written_rows
     from .core.files import UNFINISHED
@@ -50,18 +52,22 @@ def run(settings: Settings, context: Context) -> Metrics:
         sampling = Sampling(settings.top_k, settings.temperature, settings.seed)
         stop_ids = model.config.generation_config.stop_token_ids
         left = batches(samples[written_rows(context.output) :], batch_size)
-        for done, rows in enumerate(left):
 
-            def advance(position: int, done: int = done) -> None:
-                context.progress("running the teacher", done * settings.tokens + position, len(left) * settings.tokens)
+        def advance(done: int, position: int) -> None:
+            context.progress("running the teacher", done * settings.tokens + position, len(left) * settings.tokens)
 
-            advance(0)
-            batch = corpus[rows]
-            if batch.unanswered.any():
-                batch, targets = roll_out(network, batch, rows, batch_size, sampling, stop_ids, advance)
-            else:
-                targets = score(network, batch, batch_size, settings.top_k)
-            write_shard(shard_path(context.output, rows.start), batch, targets)
+        with stopping(context) as stop_if_told:
+            for done, rows in enumerate(left):
+                advance(done, 0)
+                batch = corpus[rows]
+                if batch.unanswered.any():
+                    batch, targets = roll_out(
+                        network, batch, rows, batch_size, sampling, stop_ids, partial(advance, done)
+                    )
+                else:
+                    targets = score(network, batch, batch_size, settings.top_k)
+                write_shard(shard_path(context.output, rows.start), batch, targets)
+                stop_if_told()
     shutil.rmtree(context.output / UNFINISHED)
     return _finish(settings, context.output, vocabulary_digest(model))
 

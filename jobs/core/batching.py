@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 from launcher.lane import Context, LaneError, Rehearsal
 
 from ..inputs.formats import Format
+from .checkpoint import stopping
 from .files import UNFINISHED, save_arrays
 from .forward import LayerPath
 from .grid import Grid, Rounded
@@ -194,10 +195,11 @@ def quantize_matrices(
 
     done, total = 0, sum(len(members) * kind.rows * kind.columns for kind, members, _ in batches)
     context.progress("rounding", done, total)
-    with ThreadPoolExecutor(len(devices)) as pool:
+    with stopping(context) as stop_if_told, ThreadPoolExecutor(len(devices)) as pool:
         # An error, or leaving the loop, cancels the batches that have not begun.
         for weights in pool.map(lambda batch: work(*batch), batches):
             context.progress("rounding", done := done + weights, total)
+            stop_if_told()
 
     def joined(path: LayerPath) -> Rounded:
         experts = matrices[path].shape[:-2]

@@ -1,4 +1,5 @@
 import json
+import signal
 from unittest import mock
 
 import numpy as np
@@ -187,10 +188,16 @@ def test_short_text_is_used_and_reported(run_lane, imported, tmp_path):
     assert "gives 3 sequences, not the 128" in warnings[0]
 
 
-def test_a_data_set_goes_on_from_its_last_shard(run_lane, imported, texts, dataset, tmp_path):
+@pytest.mark.parametrize("how", ["killed in the third", "told to stop in the second"])
+def test_a_data_set_goes_on_from_its_last_shard(run_lane, imported, texts, dataset, tmp_path, how):
+    def told(_, done, __):
+        if done == 32:
+            signal.raise_signal(signal.SIGTERM)
+
+    progress = told if how.startswith("told") else interrupted_at(64, "running the teacher")
     settings = {"model": imported, "data": texts / "train.txt", "samples": 48, "tokens": 32, "batch_size": 16}
     with pytest.raises(SystemExit):
-        run_lane("qad.dataset", {"output": tmp_path, "progress": interrupted_at(64, "running the teacher")}, **settings)
+        run_lane("qad.dataset", {"output": tmp_path, "progress": progress}, **settings)
     totals = []
     run_lane("qad.dataset", {"output": tmp_path, "progress": lambda _, __, total: totals.append(total)}, **settings)
     assert totals == [32]

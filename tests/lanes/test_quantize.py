@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from unittest import mock
 
 import jax
@@ -124,6 +125,16 @@ def test_batches_go_to_every_device_and_a_later_attempt_skips_the_finished(
         run_lane("quantize", {"output": tmp_path}, model=imported, sketch=sketch)
     assert calls.call_count == 8 - len(devices) and weights(tmp_path) == weights(quantized)
     assert not (tmp_path / "unfinished").exists()
+
+
+def test_told_to_stop_it_keeps_the_batches_under_way(run_lane, imported, sketch, quantized, tmp_path):
+    context = {"output": tmp_path, "progress": lambda _, done, __: done and signal.raise_signal(signal.SIGTERM)}
+    with mock.patch.object(batching, "quantize_batch", side_effect=batching.quantize_batch) as calls:
+        with pytest.raises(SystemExit):
+            run_lane("quantize", context, model=imported, sketch=sketch)
+        assert 0 < len(list((tmp_path / "unfinished").iterdir())) == calls.call_count
+        run_lane("quantize", {"output": tmp_path}, model=imported, sketch=sketch)
+    assert calls.call_count == 8 and weights(tmp_path) == weights(quantized)
 
 
 def test_the_sketch_of_another_model_is_refused(run_lane, sketch, tmp_path):

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from shapes import random_model
 
 from launcher import api
-from launcher.cli.text import table
+from launcher.cli.render.text import table
 from launcher.hardware.catalog import find_cards
 from launcher.hardware.memory import MIB, context_mib, room_bytes
 from launcher.hardware.target import card_id

@@ -14,7 +14,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from launcher.cli.text import table
+from launcher.cli.render.text import table
 
 ROOT = Path(__file__).parent.parent
 TOOLS = {"launch": str(ROOT), "hydra": "hydra-core==1.3.8", "torchx": "torchx==0.7.0", "snakemake": "snakemake==9.27.2"}

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from launcher.cli.text import table
+from launcher.cli.render.text import table
 
 ROOT = Path(__file__).parent.parent
 SAMPLE_SECONDS = 0.2
@@ -84,7 +84,7 @@ def main() -> None:
         parser.error(f"{options.keep} exists, and the first run must find an empty cache")
     with tempfile.TemporaryDirectory() as scratch:
         if options.random_weights:
-            sys.path.append(str(ROOT / "tests"))
+            sys.path.append(str(ROOT / "tests/support"))
             from random_model import SMOLLM2_135M, write_random_model
 
             arguments.append(f"vars.model={write_random_model(Path(scratch, 'model'), **SMOLLM2_135M)}")

@@ -1,4 +1,4 @@
-"""Runs seeded trials of the faults in tests/faults.py, and counts those that lost or left anything."""
+"""Runs seeded trials of the faults in tests/support/faults.py, and counts those that lost or left anything."""
 
 import argparse
 import sys
@@ -8,9 +8,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from launcher.cli.text import table
+from launcher.cli.render.text import table
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
 from faults import FAULTS, trial
 
 

@@ -18,9 +18,9 @@ import jax
 import numpy as np
 from shapes import deepened
 
+from launcher.base.typed import structure
 from launcher.lane import Context
 from launcher.plugins import load_lane
-from launcher.typed import structure
 from launcher_jobs.core import hollow, model, sketch_store
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from main_job import ROOT, measure
 
-from launcher.cli.text import table
+from launcher.cli.render.text import table
 
-sys.path.append(str(ROOT / "tests"))
+sys.path.append(str(ROOT / "tests/support"))
 from random_model import TINY, made_up_text, write_random_model
 
 SAMPLES, TOKENS = 256, 128

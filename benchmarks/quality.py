@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from launcher.cli.text import table
+from launcher.cli.render.text import table
 
 ROOT = Path(__file__).parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,7 +33,7 @@ OURS = {
 
 def quantize(name: str, corpus: Path, folder: Path) -> dict[str, Any]:
     if name in PEERS:
-        sys.path.append(str(ROOT / "tests"))
+        sys.path.append(str(ROOT / "tests/support"))
         import environments
 
         script, output = ROOT / "benchmarks/peers/quantize.py", folder / name
@@ -62,7 +62,7 @@ def score(results: dict[str, Any], text: Path) -> None:
     import numpy as np
     from lalamo.modules import embedding
 
-    from launcher.child.hooks._launch_hooks import for_lalamo
+    from launcher.hooks._launch_hooks import for_lalamo
     from launcher.lane import Context
     from launcher_jobs.core.mesh import put_batch
     from launcher_jobs.core.model import load_model, on_devices

@@ -20,7 +20,7 @@ from lalamo.preconditioner import Preconditioner
 from lalamo.utils.sharding import ShardingConfig
 from timing import profile, seconds
 
-from launcher.cli.text import table
+from launcher.cli.render.text import table
 from launcher_jobs import quantize
 from launcher_jobs.core import quantizer
 from launcher_jobs.core.batching import batch_size_for

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .base.errors import LaunchError, Refusal
+from .base.units import SHARED_MEMORY_TIERS
 from .child.environment import planned_environment
-from .errors import LaunchError, Refusal
-from .hardware.device import SHARED_MEMORY_TIERS, Device, Family, Vendor
+from .hardware.device import Device, Family, Vendor
 from .hardware.probes import probe
 from .hardware.target import GpuRequest, Target
 from .rules.builtin.triton import FEATURES, tma_obstacle, triton_version

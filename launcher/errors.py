@@ -1,36 +1,5 @@
-"""Errors that are the user's to fix. They are shown without a traceback."""
+"""The released home of the errors that a backend raises."""
 
-import difflib
-from collections.abc import Iterable
+from .base.errors import LaunchError, Refusal
 
-
-class LaunchError(Exception):
-    """A bad spec or bad usage."""
-
-    exit_status = 2
-
-
-class Refusal(LaunchError):
-    """The spec is sound, and this target cannot run it."""
-
-    exit_status = 3
-
-
-type Key = tuple[str, ...]
-
-
-class BadValue(LaunchError):
-    """A fault at one key of a document. Whoever knows the document adds the file and line."""
-
-    def __init__(self, key: Key, problem: str) -> None:
-        super().__init__(f"{'.'.join(key)}: {problem}" if key else problem)
-        self.key = key
-        self.problem = problem
-
-
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or else all of them."""
-    by_folded = {choice.casefold(): choice for choice in choices}
-    if nearest := difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.5):
-        return f"Did you mean {by_folded[nearest[0]]!r}?"
-    return f"Choose from: {', '.join(by_folded.values())}." if by_folded else "There are none to choose from."
+__all__ = ["LaunchError", "Refusal"]

@@ -17,10 +17,14 @@ from typing import Any
 
 __all__ = [
     "Context",
+    "Curve",
+    "Display",
     "Lane",
     "LaneError",
     "Metrics",
+    "Origin",
     "Rehearsal",
+    "Scatter",
     "Shard",
     "Unknowable",
     "halvings",
@@ -29,6 +33,8 @@ __all__ = [
 ]
 
 type Metrics = Mapping[str, float | int | str]
+# Gives the prepared settings of the lane whose output a path is, or None if no lane makes it.
+type Origin = Callable[[Path], Any]
 
 
 class LaneError(Exception):
@@ -159,6 +165,35 @@ class Rehearsal(ABC):
         """Adds to the estimates for the whole task."""
 
 
+@dataclass(frozen=True)
+class Curve:
+    """How `launch report` labels the chart of a value that the lane logs."""
+
+    title: str
+    x_label: str = "step"
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """A chart of one metric against another, with a point for each task."""
+
+    title: str
+    x_metric: str
+    y_metric: str
+    x_label: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Display:
+    """How a lane's results are shown. A command's are shown with the defaults."""
+
+    # A folder in the output that the job is run for. A run's summary ends with its path.
+    artifact: str | None = "model"
+    # By the name given to `Context.log`. Any other curve has its name as its title.
+    curves: Mapping[str, Curve] = field(default_factory=dict)
+    scatters: tuple[Scatter, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Lane[Settings]:
     """`settings` is a dataclass. The contents of each `Path` in it are part of the cache key."""
@@ -169,9 +204,8 @@ class Lane[Settings]:
     # Runs in the `launch` process before anything starts, to check the settings and pin what they name.
     # A `Path` that does not exist at that time is an earlier step's output.
     prepare: Callable[[Settings], Settings] | None = None
-    # Runs after `prepare`, to refuse settings that do not suit what an earlier step will make. Its second argument
-    # gives the prepared settings of the lane whose output a `Path` is, or None.
-    check: Callable[[Settings, Callable[[Path], Any]], None] | None = None
+    # Runs after `prepare`, to refuse settings that do not suit what an earlier step will make.
+    check: Callable[[Settings, Origin], None] | None = None
     # Runs after `prepare`, to refuse the lack of something that `run` needs and `rehearse` does not, such as weights.
     require: Callable[[Settings], None] | None = None
     # Offers the lane's programs to `launch check`.
@@ -185,3 +219,4 @@ class Lane[Settings]:
     spans_nodes: bool = False
     # Distributions that must be installed. Their versions are part of the cache key.
     packages: tuple[str, ...] = ()
+    display: Display = field(default_factory=Display)

@@ -4,8 +4,8 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import LaunchError, Refusal, suggest
-from .install import install_line
+from .base.errors import LaunchError, Refusal, suggest
+from .base.install import install_line
 from .lane import Lane
 
 if TYPE_CHECKING:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from launcher.base.typed import type_name, typed_fields
 from launcher.hardware.catalog import builtin_cards
-from launcher.rules.builtin import RULES
 from launcher.rules.failures import KNOWN
+from launcher.rules.registry import RULES
 from launcher.spec.rule_choices import Rewrites
-from launcher.typed import type_name, typed_fields
 
 DOCS = Path(__file__).parent.parent / "docs"
 

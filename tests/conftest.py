@@ -13,7 +13,7 @@ from hypothesis import settings
 from random_model import TINY, write_random_model
 from sites import Site
 from slurm_cluster import running_cluster
-from support import Workspace
+from workspaces import Workspace
 
 from launcher.child.collector import spare_old_objects
 

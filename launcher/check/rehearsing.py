@@ -13,27 +13,27 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from ..base.errors import BadValue, LaunchError
+from ..base.files import write_json
+from ..base.install import install_line
+from ..base.logs import tail
+from ..base.typed import OUTPUT_PREFIX, structure, unstructure
 from ..child.environment import planned_environment
-from ..child.protocol import CheckCall, Outcome
-from ..errors import BadValue, LaunchError
 from ..hardware import host
 from ..hardware.device import Device
-from ..hardware.software import inspect_software
 from ..hardware.target import Target
-from ..install import install_line
 from ..lane import Shard
 from ..plugins import lane_versions
+from ..protocol import CheckCall, Outcome
 from ..rules.builtin.wheels import jax_cuda
 from ..rules.here import LANE_COMMAND
 from ..rules.plan import Plan
 from ..rules.rule import LANE_ATTENTION, LANE_KERNELS
+from ..software.packages import inspect_software
 from ..spec.schema import Task
 from ..store.cache import code_digest
 from ..store.digests import Digests, digest_of
-from ..store.files import write_json
 from ..store.home import Home
-from ..store.logs import tail
-from ..typed import OUTPUT_PREFIX, structure, unstructure
 
 # The compiler's wheels may be installed here, where no other use of JAX meets them.
 COMPILER_FOLDER = Path(sys.prefix, "cuda-compiler")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from statistics import median
 
-from ..errors import LaunchError
+from ..base.errors import LaunchError
 from ..hardware.catalog import find_cards
 from ..hardware.target import Target, card_id
 from ..spec.schema import Task, fill_outputs

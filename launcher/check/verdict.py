@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..child.protocol import Outcome
 from ..hardware.memory import MIB, context_mib, with_margin
+from ..protocol import Outcome
 from ..rules.failures import diagnose
 from .rehearsing import Request, why_estimated
 

@@ -8,16 +8,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadValue
+from ..base.errors import BadValue
+from ..base.files import write_json
+from ..base.typed import structure, unstructure
 from ..hardware.memory import MIB
 from ..lane import Context, Lane, LaneError
 from ..plugins import load_lane
-from ..store.files import write_json
-from ..typed import structure, unstructure
+from ..protocol import METRICS_FILE, WARNINGS_FILE, LaneCall, Progress, Usage
 from .collector import spare_old_objects
 from .curves import CurveWriter
 from .fitting import AUTO, Fitting, bottom, ladder_of
-from .protocol import METRICS_FILE, WARNINGS_FILE, LaneCall, Progress, Usage
 
 _SECONDS_BETWEEN_WRITES = 0.2
 

@@ -8,16 +8,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadValue
+from ..base.errors import BadValue
+from ..base.files import write_json
+from ..base.typed import structure, unstructure
 from ..lane import Context, LaneError, Unknowable
 from ..plugins import load_lane
+from ..protocol import CheckCall, Outcome
 from ..spec.schema import referenced_steps
-from ..store.files import write_json
-from ..typed import structure, unstructure
 from .absent_card import absent_devices
 from .collector import spare_old_objects
 from .fitting import AUTO, Fitting, bottom, ladder_of, top
-from .protocol import CheckCall, Outcome
 from .rehearsal import CompileError
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .protocol import CURVES_FILE, TENSORBOARD_FOLDER
+from ..protocol import CURVES_FILE, TENSORBOARD_FOLDER
 
 
 class CurveWriter:

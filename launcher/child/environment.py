@@ -5,10 +5,10 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from .. import hooks
+from ..base.typed import unstructure
 from ..hardware.probes.masks import masks_for
 from ..rules.plan import Plan
-from ..typed import unstructure
-from . import hooks
 
 _HOOKS = str(Path(hooks.__file__).parent)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from ..errors import BadValue, Key, LaunchError, suggest
+from ..base.errors import BadValue, Key, LaunchError, suggest
 from ..hardware.catalog import card_names
 from ..hardware.target import ANY_CARD, AUTO_CARD, NO_CARD, GpuRequest, UnknownCard
 from ..spec.schema import Options, Parallel, Task

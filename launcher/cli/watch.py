@@ -8,15 +8,15 @@ from contextlib import contextmanager
 
 import click
 
-from ..backends import Backend
+from ..backends.backend import Backend
+from ..control.handle import RunView
+from ..control.planning import PlannedTask, backend_notes
 from ..store.records import State, TaskStatus
 from ..store.runs import Run
-from .changes import warn
-from .planning import PlannedTask, backend_notes
-from .progress import open_display
-from .summary import report
-from .text import printable, say
-from .view import RunView
+from .render.changes import warn
+from .render.progress import open_display
+from .render.summary import report
+from .render.text import printable, say
 
 _SHORTEST_PAUSE = 0.01
 _LONGEST_PAUSE = 0.2

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..hardware.probes.tool import ProbeError, ask
+from ..base.programs import ProbeError, ask
 from .finding import Finding, Verdict
 
 _TIMEOUT_SECONDS = 20

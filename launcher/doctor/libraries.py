@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from ..base.programs import ProbeError, ask
 from ..child.environment import planned_environment
-from ..hardware.probes.tool import ProbeError, ask
-from ..hardware.software import Software
 from ..rules.failures import diagnose
 from ..rules.plan import Plan
 from ..rules.rule import ACTIVATION_DTYPE, ATTENTION
+from ..software.packages import Software
 from .finding import Finding, Verdict
 
 _TRIALS = Path(__file__).with_name("trials.py")

@@ -1,0 +1,1 @@
+"""The cards: the catalog, the probes, and the target that a request for cards comes to."""

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from .. import site
-from ..errors import BadValue
+from ..base import site
+from ..base.errors import BadValue
+from ..base.typed import structure
 from ..lane import setting
-from ..typed import structure
 from .device import Device, Vendor
 
 _VENDOR_WORDS = re.compile(r"\((r|tm)\)|nvidia|tesla|geforce|amd|instinct|intel|huawei|ascend|[\s_-]")

@@ -4,9 +4,6 @@ import re
 from dataclasses import dataclass
 from enum import StrEnum
 
-# Bytes of shared memory that a kernel may opt in to.
-SHARED_MEMORY_TIERS = {"ada": 101376, "default": 102400, "ampere": 166912, "hopper": 232448}
-
 
 class Vendor(StrEnum):
     NVIDIA = "nvidia"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from ..errors import Refusal, suggest
+from ..base.errors import Refusal, suggest
 from .catalog import card_names, find_cards, same_card
 from .device import Device, Vendor
 

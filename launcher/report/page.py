@@ -12,8 +12,8 @@ from ..spec.schema import Task
 from ..store.costs import total_cost
 from ..store.records import TaskStatus
 from ..store.runs import overall_state
-from . import Curve, Results, curves, differences, is_number, metric_tables, task_table
 from .charts import chart, graph
+from .results import Curve, Results, curves, differences, is_number, metric_tables, task_table
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _CURVES = {

@@ -4,16 +4,16 @@ import re
 from dataclasses import replace
 from functools import cache
 
-from .. import site
-from ..errors import BadValue, Key, suggest
+from ..base import site
+from ..base.errors import BadValue, Key, suggest
+from ..base.typed import structure, unstructure
 from ..hardware.catalog import same_card
 from ..hardware.device import Device
-from ..hardware.software import normalized
+from ..software.packages import normalized
 from ..spec.rule_choices import Condition, CustomRule, RuleChoices
 from ..spec.schema import Options
-from ..typed import structure, unstructure
 from . import xla_flags
-from .builtin import RULES
+from .registry import RULES
 from .rule import Effect, Facts, Rule
 
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 
-from ..errors import BadValue, LaunchError
-from ..hardware.software import Software
+from ..base.errors import BadValue, LaunchError
 from ..hardware.target import Target
+from ..software.packages import Software
 from ..spec.schema import Options
 from . import xla_flags
 from .custom import all_rules

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
-from ..errors import BadValue, LaunchError, Refusal
+from ..base.errors import BadValue, LaunchError, Refusal
+from ..base.programs import ask
 from ..hardware.probes import probe
-from ..hardware.probes.tool import ask
-from ..hardware.software import Software, inspect_software
 from ..hardware.target import GpuRequest, Target, target_here
+from ..software.packages import Software, inspect_software
 from ..spec.schema import Options, Task
 from . import xla_flags
 from .custom import with_site_rules

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..hardware.device import Device
-from ..hardware.software import Software
 from ..hardware.target import Target
+from ..software.packages import Software
 from ..spec.schema import Resources
 from .xla_flags import Flags
 

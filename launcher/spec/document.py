@@ -9,8 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from .. import yaml_text
-from ..errors import BadValue, Key, LaunchError, suggest
+from ..base import yaml_text
+from ..base.errors import BadValue, Key, LaunchError, suggest
 from .written import NotPlain, Written, at, check_expansion, flatten, names_in, plainly_resolved
 
 MOST_TASKS = 100_000

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from ..errors import BadValue
+from ..base.errors import BadValue
+from ..base.typed import structure, unstructure
 from ..hardware.target import GpuRequest
 from ..lane import Shard
-from ..typed import structure, unstructure
 from .document import MOST_TASKS, Document
 from .rule_choices import Rewrites
 from .schema import Options, Parallel, Task, map_text

@@ -15,8 +15,8 @@ from omegaconf.errors import (
     UnsupportedInterpolationType,
 )
 
-from ..errors import BadValue, Key, suggest
-from ..typed import OUTPUT_PREFIX
+from ..base.errors import BadValue, Key, suggest
+from ..base.typed import OUTPUT_PREFIX
 from .written import Written, flatten, names_in
 
 _SHELL_HINT = r"For a shell variable write $NAME or \${NAME}; for the launcher's environment, ${oc.env:NAME}."

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
+from ..base.typed import unstructure
 from ..hardware.device import Family, Vendor
 from ..lane import setting
-from ..typed import unstructure
 
 # By dotted name, as in "lalamo.attention".
 type RewriteValues = dict[str, str | int | bool]

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
+from ..base.typed import OUTPUT_PREFIX
+from ..base.units import Duration, SharedMemory, Size
 from ..hardware.target import GpuRequest
 from ..lane import Shard, setting
-from ..typed import OUTPUT_PREFIX
 from .rule_choices import Rewrites, RuleChoices
-from .units import Duration, SharedMemory, Size
 
 _OUTPUT_REFERENCE = re.compile(re.escape(OUTPUT_PREFIX) + r"([^}]*)\}")
 

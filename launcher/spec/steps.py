@@ -8,12 +8,12 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import BadValue, Key, LaunchError, suggest
+from ..base.errors import BadValue, Key, LaunchError, suggest
+from ..base.typed import OUTPUT_PREFIX, structure, typed_fields, unstructure
 from ..hardware.probes.masks import MASKS
 from ..hardware.target import GpuRequest
 from ..lane import LaneError, setting
 from ..plugins import lane_versions, load_lane
-from ..typed import OUTPUT_PREFIX, structure, typed_fields, unstructure
 from .schema import Options, Parallel, Task, referenced_steps
 
 OPTION_KEYS = tuple(typed_fields(Options))

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from ..errors import BadValue, Key
+from ..base.errors import BadValue, Key
 
 type Written = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""The state folder: run records, snapshots, the cache and costs."""

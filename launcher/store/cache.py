@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..child.protocol import METRICS_FILE, WARNINGS_FILE
-from ..errors import LaunchError
+from ..base.errors import LaunchError
+from ..base.typed import unstructure
 from ..plugins import LANES, installed, lane_versions
+from ..protocol import METRICS_FILE, WARNINGS_FILE
 from ..rules.plan import Plan
 from ..rules.rule import ALLOCATOR
 from ..spec.schema import Task, fill_outputs, map_text
-from ..typed import unstructure
 from .digests import Digests, digest_of
 from .home import Home
 from .records import State, TaskStatus

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..errors import BadValue, Key
+from ..base.errors import BadValue, Key
+from ..base.typed import structure
 from ..hardware.catalog import find_cards, fold, same_card
 from ..hardware.target import Target
 from ..spec.schema import Resources
-from ..typed import structure
 from .records import TaskStatus
 
 CPU = "cpu"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .files import write_json
+from ..base.files import write_json
 from .home import Home
 
 # Smaller files are hashed each time, which also keeps a quick edit from hiding within one tick of the clock.

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from .files import try_lock
+from ..base.files import try_lock
 from .home import Home
 from .runs import Run
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from .files import try_lock
+from ..base.files import try_lock
 
 CACHE_FORMAT = 1
 

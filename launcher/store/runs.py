@@ -11,12 +11,12 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from .. import site
-from ..errors import BadValue, LaunchError, suggest
+from ..base import site
+from ..base.errors import BadValue, LaunchError, suggest
+from ..base.files import write_json, write_text
+from ..base.typed import structure, unstructure
 from ..rules.plan import Plan
 from ..spec.schema import Task, map_text
-from ..typed import structure, unstructure
-from .files import write_json, write_text
 from .home import Home
 from .records import FORMAT, Cause, RunRecord, State, TaskStatus
 

@@ -8,13 +8,13 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from .. import site
-from ..errors import LaunchError
-from ..hardware.software import inspect_software
+from ..base import site
+from ..base.errors import LaunchError
+from ..base.files import write_json
 from ..plugins import LANES, installed
+from ..software.packages import inspect_software
 from ..spec.schema import Task
 from .digests import Digests
-from .files import write_json
 from .home import Home
 from .records import Snapshot
 from .runs import Run

@@ -5,8 +5,8 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..base.logs import tail
 from ..rules.failures import OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, Diagnosis, diagnose
-from ..store.logs import tail
 from ..store.records import Cause
 
 _LINES_READ = 400

@@ -6,17 +6,17 @@ import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..base.files import write_json
+from ..base.typed import unstructure
 from ..child.environment import planned_environment
-from ..child.protocol import LaneCall
 from ..hardware.host import cpu_kind
 from ..lane import Shard
+from ..protocol import LaneCall
 from ..rules.here import LANE_COMMAND
 from ..rules.plan import Plan
 from ..rules.rule import LANE_ATTENTION, LANE_KERNELS
 from ..spec.schema import Task, fill_outputs
-from ..store.files import write_json
 from ..store.runs import Run
-from ..typed import unstructure
 from .processes import signal_when_orphaned
 
 

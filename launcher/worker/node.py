@@ -6,7 +6,7 @@ import socket
 import sys
 from pathlib import Path
 
-from ..errors import LaunchError, Refusal
+from ..base.errors import LaunchError, Refusal
 from ..lane import Shard
 from ..rules.here import raise_refusals
 from ..store.home import Home

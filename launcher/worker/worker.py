@@ -10,16 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..child.protocol import Usage
-from ..errors import LaunchError
+from ..base.errors import LaunchError
+from ..base.files import flush_folder, try_lock
+from ..base.typed import structure
 from ..lane import link_or_copy
+from ..protocol import Usage
 from ..rules.here import raise_refusals
 from ..rules.plan import Plan
 from ..store import cache
-from ..store.files import flush_folder, try_lock
 from ..store.records import Cause, State, TaskStatus
 from ..store.runs import Run
-from ..typed import structure
 from .allocation import Allocation, plan_for
 from .attempt import TIME_WARNING, Attempt, stop_reason
 from .causes import Failure

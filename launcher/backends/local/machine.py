@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
 
+from ...base.files import try_lock
 from ...hardware import host
 from ...hardware.device import Device
 from ...hardware.target import GpuRequest
 from ...spec.schema import Resources
-from ...store.files import try_lock
 
 
 @dataclass(frozen=True)

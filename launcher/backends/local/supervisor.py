@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ...errors import LaunchError
+from ...base.errors import LaunchError
 from ...hardware.device import Device
 from ...hardware.probes import probe
 from ...hardware.target import choose_target

@@ -8,15 +8,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ...child.protocol import Progress
-from ...errors import LaunchError
+from ...base.errors import LaunchError
+from ...base.files import write_json
+from ...base.typed import structure, unstructure
+from ...protocol import Progress
 from ...spec.schema import Task
 from ...store import cache
 from ...store.costs import is_spent
-from ...store.files import write_json
 from ...store.records import Cause, State, TaskStatus
 from ...store.runs import Run
-from ...typed import structure, unstructure
 from .records import SUBMISSION, SUMMARY, Submission, Summary
 from .remote import ModalError, cancel_call, outcome_of, within
 

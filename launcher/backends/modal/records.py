@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ...child.protocol import Progress
+from ...protocol import Progress
 from ...store.records import TaskStatus
 
 SUBMISSION = "modal-submission.json"

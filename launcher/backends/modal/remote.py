@@ -9,7 +9,7 @@ from typing import Any
 import modal
 from modal import exception
 
-from ...errors import Refusal
+from ...base.errors import Refusal
 
 TIMEOUT_SECONDS = 60
 

@@ -8,7 +8,7 @@ from importlib.metadata import distribution, version
 
 from packaging.requirements import Requirement
 
-from ...errors import Refusal
+from ...base.errors import Refusal
 from ...hardware.catalog import cards, find_cards
 from ...hardware.target import ANY_CARD, GpuRequest
 from ...plugins import LANES, installed, lane_versions

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import modal
 
-from ...errors import LaunchError
+from ...base.errors import LaunchError
+from ...base.files import write_json
+from ...base.typed import unstructure
 from ...store.digests import Digests
-from ...store.files import write_json
 from ...store.runs import Run
-from ...typed import unstructure
 from . import container
 from .records import SUBMISSION, Submission
 from .remote import within

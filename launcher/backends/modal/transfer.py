@@ -11,7 +11,7 @@ import modal
 from modal.exception import NotFoundError
 from modal.types import FileEntry, FileEntryType
 
-from ...errors import LaunchError
+from ...base.errors import LaunchError
 from ...store.home import Home
 from .remote import TIMEOUT_SECONDS, within
 from .settings import Settings

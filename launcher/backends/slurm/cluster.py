@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...errors import Refusal, suggest
+from ...base.errors import Refusal, suggest
+from ...base.units import Duration
 from ...hardware.catalog import Card, find_cards, fold
 from ...hardware.target import ANY_CARD, GpuRequest, Target, card_id, catalog_target
 from ...spec.schema import Resources
-from ...spec.units import Duration
 from .commands import SlurmError, slurm
 from .settings import Settings
 

@@ -4,9 +4,9 @@ import os
 import shutil
 from collections.abc import Sequence
 
-from ...errors import Refusal
+from ...base.errors import Refusal
+from ...base.programs import ProbeError, ask
 from ...hardware.probes.masks import HIP_MASKS, MASKS
-from ...hardware.probes.tool import ProbeError, ask
 
 TIMEOUT_SECONDS = 60
 

@@ -5,10 +5,10 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ...store.files import write_json
+from ...base.files import write_json
 from ...store.records import Cause
 from ...store.runs import Run
-from .. import Activity
+from ..backend import Activity
 from .arrays import job_name
 from .commands import slurm
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from ...base.units import Duration
 from ...lane import setting
-from ...spec.units import Duration
 
 
 @dataclass(frozen=True, kw_only=True)

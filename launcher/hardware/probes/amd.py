@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ...base.programs import ProbeError, ask, reading
 from ..device import Device, Vendor
 from .masks import HIP_MASKS, MASKS, hides_all, visible
-from .tool import ProbeError, ask, reading
 
 _INTEGRATED = ("gfx902", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152")
 _MIB_IN = {"B": 2**-20, "KB": 2**-10, "MB": 1, "GB": 2**10}

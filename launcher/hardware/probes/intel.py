@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...base.programs import ask, reading
 from ..device import Device, Vendor
 from .masks import MASKS, visible
-from .tool import ask, reading
 
 
 def probe(environment: Mapping[str, str], timeout: float) -> Sequence[Device]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...base.programs import ProbeError
 from ..device import Device, Vendor
-from .tool import ProbeError
 
 MASKS = {
     Vendor.NVIDIA: "CUDA_VISIBLE_DEVICES",

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ...typed import structure
+from ...base.programs import ProbeError, ask, reading
+from ...base.typed import structure
 from ..catalog import find_cards, mig_slice
 from ..device import Device, Vendor
 from .masks import MASKS, visible
-from .tool import ProbeError, ask, reading
 
 _FIELDS = ("index", "uuid", "name", "memory.total", "compute_cap", "driver_version", "mig.mode.current")
 _OPTIONAL_FIELDS = _FIELDS[4:]

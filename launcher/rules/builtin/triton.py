@@ -1,7 +1,7 @@
 """Triton, and the kernels of flash-linear-attention (FLA) over it."""
 
 from ...hardware.device import Family
-from ...hardware.software import Software
+from ...software.packages import Software
 from ..rule import ALLOCATOR, AMPERE, Effect, Facts, named, rule
 
 _TRITON = "https://github.com/triton-lang/triton"

@@ -3,7 +3,7 @@
 import os
 
 from ...hardware.device import Vendor
-from ...hardware.software import Software, release
+from ...software.packages import Software, release
 from ..rule import Effect, Facts, named, rule
 
 _INSTALL = "https://github.com/jax-ml/jax/blob/main/docs/installation.md"

@@ -1,0 +1,94 @@
+"""This machine. Each run has a supervisor in a session of its own, so it does not depend on the terminal."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+from ...base.errors import Refusal
+from ...hardware.device import Device
+from ...hardware.probes import probe
+from ...hardware.target import Target, card_id, catalog_target, choose_target
+from ...spec.schema import Resources, Task
+from ...store.runs import Run
+from ..backend import Activity, Backend
+from ..claims import claim, is_claimed
+from .machine import Machine
+
+
+class LocalBackend(Backend):
+    @cached_property
+    def _devices(self) -> tuple[Device, ...]:
+        return probe(os.environ)
+
+    @cached_property
+    def _machine(self) -> Machine:
+        return Machine.here()
+
+    def offered_cards(self) -> list[str]:
+        return [card_id(device) or device.name.lower() for device in self._devices]
+
+    def target(self, resources: Resources) -> Target:
+        if resources.nodes > 1:
+            raise Refusal(f"the job asks for {resources.nodes} nodes, and a local run has one. Set resources.nodes=1.")
+        devices = self._devices if resources.gpu.count else ()
+        return choose_target(resources.gpu, devices, cpu_fallback=resources.cpu_fallback)
+
+    def requests(self, tasks: Sequence[Task]) -> dict[str, str]:
+        by_resources = {resources: self._request(resources) for resources in {task.options.resources for task in tasks}}
+        return {task.id: by_resources[task.options.resources] for task in tasks}
+
+    def _request(self, resources: Resources) -> str:
+        try:
+            target = self.target(resources)
+        except Refusal:
+            target = catalog_target(resources.gpu)
+        share = self._machine.share(resources, cpu_fallback=target.cpu_fallback)
+        parts = [f"{share.cpus} of {self._machine.cpus} CPUs"]
+        parts += [f"{share.memory_mib} of {self._machine.memory_mib} MiB"] if share.memory_mib else []
+        parts += [f"GPUs {resources.gpu}"] if target.on_gpu else []
+        parts += [f"at most {resources.time}"] if resources.time else []
+        return f"local: {', '.join(parts)}"
+
+    def notes(self, resources: Resources) -> list[str]:
+        machine, notes = self._machine, []
+        if resources.cpus and resources.cpus > machine.cpus:
+            notes.append(f"a task asks for {resources.cpus} CPUs and gets all {machine.cpus} that are here.")
+        if resources.memory and resources.memory.mib > machine.memory_mib:
+            notes.append(
+                f"a task asks for {resources.memory} of memory and gets all {machine.memory_mib} MiB that are here."
+            )
+        return notes
+
+    @contextmanager
+    def submitting(self, run: Run) -> Iterator[None]:
+        with claim(run) as lock:
+            run.cancel_request.unlink(missing_ok=True)
+            yield
+            if all(run.status(task_id).state.is_done for task_id in run.tasks):
+                return
+            # The supervisor and its workers inherit the lock, so it is held for exactly as long as any of them lives.
+            with (run.folder / "supervisor.log").open("ab") as log:
+                # A fork saves starting Python again. It is not safe beside other threads, or once a driver is loaded.
+                if len(os.listdir("/proc/self/task")) == 1 and not vars(self).get("_devices"):  # noqa: PTH208
+                    from .supervisor import fork_supervisor
+
+                    fork_supervisor(run, log.fileno(), lock.fileno())
+                    return
+                self._supervisor = subprocess.Popen(
+                    [sys.executable, "-P", "-m", f"{__package__}.supervisor", str(run.home.path), run.id],
+                    cwd=run.record.directory,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[lock.fileno()],
+                    start_new_session=True,
+                )
+
+    def poll(self, run: Run, unfinished: Collection[str]) -> Activity:
+        return Activity(is_active=is_claimed(run))
+
+    def cancel(self, run: Run) -> None:
+        run.cancel_request.touch()

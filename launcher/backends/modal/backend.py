@@ -1,0 +1,186 @@
+"""Modal. The state folder has a twin on a volume, and the client is imported only when Modal is to be asked."""
+
+import json
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from ...base.errors import Refusal
+from ...base.files import write_json
+from ...base.install import install_line
+from ...base.typed import structure, unstructure
+from ...hardware.catalog import cards
+from ...hardware.target import ANY_CARD, GpuRequest, Target, catalog_target
+from ...spec.schema import Resources, Task
+from ...store.records import Cause, TaskStatus
+from ...store.runs import Run
+from ..backend import Activity, Backend
+from ..claims import claim, is_claimed, still_running
+from .records import SUBMISSION, SUMMARY, Submission, Summary
+from .request import PYTHON, function_request, gpu_name, longest_seconds, requirements
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from .transfer import Store
+
+_SHORTEST_POLL_SECONDS = 0.5
+_LONGEST_POLL_SECONDS = 5
+
+
+class ModalBackend(Backend):
+    settings_type = Settings
+    is_remote = True
+    shares_files = False
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        super().__init__(name, settings)
+        self._created = time.monotonic()
+        self._polled: tuple[float, Activity] | None = None
+        self._stores: dict[str, Store] = {}
+        self._coordinator: str | None = None
+        self._summary = Summary(submission="")
+        self._has_cancelled = False
+
+    def _store(self, run: Run) -> "Store":
+        _require_client()
+        from .transfer import Store
+
+        if run.id not in self._stores:
+            self._stores[run.id] = Store(self.settings, run.home)
+        return self._stores[run.id]
+
+    def inherited(self) -> Mapping[str, str]:
+        return {}
+
+    def has_secret(self, name: str) -> bool:
+        return name in self.settings.secrets or super().has_secret(name)
+
+    def offered_cards(self) -> list[str]:
+        return [card.id for card in cards() if card.modal]
+
+    def target(self, resources: Resources) -> Target:
+        _require_client()
+        function_request(resources, (), self.settings)
+        gpu = resources.gpu
+        return catalog_target(GpuRequest(gpu_name(gpu).lower(), gpu.count) if gpu.count else gpu)
+
+    def notes(self, resources: Resources) -> list[str]:
+        notes = ["Modal builds an image first, which takes minutes if it is new. Its cache is looked up there."]
+        if resources.gpu.card == ANY_CARD:
+            notes.append("on Modal, any GPU is a T4, the cheapest.")
+        with suppress(Refusal):
+            if resources.time and resources.time.seconds > (longest := longest_seconds(self.settings)):
+                notes.append(
+                    f"a task may take {resources.time}, and a Modal call {longest:.0f}s. "
+                    "It continues in further calls for as long as it saves its work."
+                )
+        return notes
+
+    def requests(self, tasks: Sequence[Task]) -> dict[str, str]:
+        settings, found = self.settings, {}
+        image = {"base": settings.image or "debian_slim", "python": PYTHON, "apt": settings.apt}
+        shared = {"image": image | {"pip": requirements(tasks, settings)}, "volumes": {settings.mount: settings.volume}}
+        for task in tasks:
+            with suppress(Refusal):
+                request = vars(function_request(task.options.resources, task.options.secrets, settings))
+                given = {name: value for name, value in request.items() if name != "stop_after"} | shared
+                lines = (f"    {name}={json.dumps(value)}," for name, value in given.items() if value)
+                found[task.id] = "\n".join(["modal.App.function(", *lines, ")"])
+        return found
+
+    @contextmanager
+    def submitting(self, run: Run) -> Iterator[None]:
+        with claim(run):
+            if self._submission(run) and self._ask(run, ()).is_active:
+                raise still_running(run)
+            run.cancel_request.unlink(missing_ok=True)
+            yield
+            if not all(run.status(task_id).state.is_done for task_id in run.tasks):
+                store = self._store(run)
+                from .submit import submit
+
+                submit(run, store, self.settings)
+
+    def _submission(self, run: Run) -> Submission | None:
+        path = run.folder / SUBMISSION
+        submission = structure(Submission, json.loads(path.read_bytes())) if path.exists() else None
+        return submission if submission and submission.call else None
+
+    def poll(self, run: Run, unfinished: Collection[str]) -> Activity:
+        now = time.monotonic()
+        pause = min(max((now - self._created) / 50, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
+        if self._polled and now - self._polled[0] < pause:
+            return self._polled[1]
+        if is_claimed(run):
+            return Activity(is_active=True)
+        if self._polled is None and not any(run.status(task_id).state.is_active for task_id in run.tasks):
+            # A run that is known to have ended opens with no network.
+            return Activity(is_active=False)
+        try:
+            activity = self._ask(run, unfinished)
+        except Refusal as error:
+            activity = Activity(is_active=bool(unfinished), problem=str(error))
+        self._polled = time.monotonic(), activity
+        return activity
+
+    def _ask(self, run: Run, unfinished: Collection[str]) -> Activity:
+        if (submission := self._submission(run)) is None:
+            return Activity(is_active=False, ended=dict.fromkeys(unfinished, (Cause.LOST, "it was never submitted")))
+        store = self._store(run)
+        from .remote import outcome_of
+
+        self._coordinator = self._coordinator or str(submission.call)
+        while (outcome := outcome_of(self._coordinator)) and (successor := (outcome.value or {}).get("successor")):
+            self._coordinator = successor
+        with suppress(FileNotFoundError):
+            summary = structure(Summary, json.loads(store.read(run.folder / SUMMARY)))
+            if summary.submission == submission.id:
+                self._mirror(run, summary)
+        if outcome is None or any(outcome_of(call) is None for call in self._summary.calls.values()):
+            return Activity(is_active=True)
+        why = outcome.error or outcome.value.get("error")
+        detail = f"the run's coordinator on Modal ended{f' ({why})' if why else ''}"
+        return Activity(is_active=False, ended=dict.fromkeys(unfinished, (Cause.LOST, detail)))
+
+    def _mirror(self, run: Run, summary: Summary) -> None:
+        for task_id, status in summary.statuses.items():
+            if status != self._summary.statuses.get(task_id):
+                run.set_status(task_id, status)
+        for task_id, progress in summary.progress.items():
+            if progress != self._summary.progress.get(task_id):
+                write_json(run.progress_file(task_id), unstructure(progress))
+        write_json(run.folder / SUMMARY, unstructure(summary))
+        self._summary = summary
+
+    def cancel(self, run: Run) -> None:
+        run.cancel_request.touch()
+        if self._has_cancelled or is_claimed(run):
+            return
+        store = self._store(run)
+        from .remote import cancel_call
+
+        store.upload({store.name(run.cancel_request): run.cancel_request})
+        # The coordinator does this too, unless it is gone.
+        for call in self._summary.calls.values():
+            cancel_call(call)
+        self._has_cancelled = True
+
+    def fetch_logs(self, run: Run, task_ids: Collection[str]) -> None:
+        if not self._summary.submission and task_ids and (run.folder / SUMMARY).exists():
+            self._summary = structure(Summary, json.loads((run.folder / SUMMARY).read_bytes()))
+        for task_id in task_ids:
+            log, size = run.log(task_id), self._summary.log_bytes.get(task_id)
+            if size is not None and (not log.exists() or log.stat().st_size < size):
+                store = self._store(run)
+                store.download(store.name(log), log, size)
+
+    def fetch_output(self, run: Run, status: TaskStatus) -> None:
+        if (output := run.output(status)) and not output.is_dir():
+            self._store(run).download_folder(output)
+
+
+def _require_client() -> None:
+    if find_spec("modal") is None:
+        raise Refusal(f"Modal needs its client. Run `{install_line('modal')}`.")

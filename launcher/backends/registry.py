@@ -1,0 +1,41 @@
+"""Finding a backend by its name or its site, and building it with its settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..base import site
+from ..base.errors import BadValue, LaunchError, suggest
+from ..base.typed import structure
+from ..plugins import BACKENDS, installed, is_installed, load
+from ..store.costs import read_prices
+from ..store.runs import Run
+from .backend import Backend
+
+
+def choose_backend(name: str) -> Backend:
+    """`name` is a site of the site file, or a backend with its default settings."""
+    with site.section("sites") as given:
+        sites = structure(dict[str, dict[str, Any]], given, ("sites",))
+        if name not in sites and not is_installed(BACKENDS, name):
+            raise LaunchError(
+                f"--on: there is no backend or site {name!r}. {suggest(name, [*installed(BACKENDS), *sites])}"
+            )
+        settings = dict(sites.get(name, {}))
+        kind = settings.pop("backend", name)
+        if not isinstance(kind, str) or not is_installed(BACKENDS, kind):
+            raise BadValue(("sites", name, "backend"), f"name a backend. {suggest(str(kind), installed(BACKENDS))}")
+        prices = read_prices(settings.pop("prices", None), ("sites", name, "prices"))
+        backend = _build(kind, settings, name)
+    with site.section("prices") as given:
+        backend.prices = read_prices(given, ("prices",)) | prices
+    return backend
+
+
+def backend_of(run: Run) -> Backend:
+    """With the settings that the run was submitted with."""
+    return _build(run.record.backend, run.record.site, run.record.backend)
+
+
+def _build(kind: str, settings: Mapping[str, Any], site_name: str) -> Backend:
+    backend = load(BACKENDS, kind)
+    return backend(kind, structure(backend.settings_type, settings, ("sites", site_name)))

@@ -1,0 +1,71 @@
+"""The `launch` command. Each verb is a module of `commands`, imported only when it is used."""
+
+import errno
+import importlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from gc import freeze, set_threshold
+from itertools import takewhile
+
+import click
+
+from ..base.errors import LaunchError, suggest
+from .render.text import printable
+
+_VERBS = (
+    *("init", "check", "plan", "run", "exec"),
+    *("status", "logs", "cancel", "resume", "fetch", "report", "gc"),
+    *("devices", "rules", "lanes", "doctor", "completion"),
+)
+_INTERRUPTED = 130
+
+
+class _Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _VERBS:
+            raise click.UsageError(f"there is no command {cmd_name!r}. {suggest(cmd_name, _VERBS)}", ctx)
+        return getattr(importlib.import_module(f"{__package__}.commands.{cmd_name}"), cmd_name)
+
+
+@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="launch")
+def launch() -> None:
+    """Run one job spec on any GPU.
+
+    \b
+    Example: launch run configs/qad.yaml --gpu t4
+    Exit status: 0 done, 1 a task failed, 2 bad spec or usage, 3 refused for this target.
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    # Imports and planning make many objects and hardly any garbage.
+    set_threshold(100_000)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        status = launch.main(arguments, prog_name="launch", standalone_mode=False) or 0
+        sys.stdout.flush()
+    except click.Abort:
+        status = _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except (click.ClickException, LaunchError, OSError) as error:
+        if isinstance(error, click.ClickException):
+            message, status = error.format_message(), error.exit_code
+            error.show()
+        else:
+            message, status = str(error), getattr(error, "exit_status", 1)
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                message += ". Free some space, as with `launch gc`, and go on. What has finished is kept."
+            click.echo("\n".join(map(printable, f"error: {message}".split("\n"))), err=True)
+        if "--json" in takewhile("--".__ne__, arguments):
+            click.echo(json.dumps({"error": message}))
+    # Spares the interpreter a last look for garbage.
+    freeze()
+    sys.exit(status)

@@ -1,0 +1,1 @@
+"""Plans, runs and checks as text for a terminal, and as JSON."""

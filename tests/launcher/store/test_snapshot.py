@@ -1,0 +1,92 @@
+"""What a remote run's copy of the project holds, and where its tasks are pointed."""
+
+import subprocess
+
+import pytest
+
+from launcher.base.errors import LaunchError
+from launcher.spec.schema import Task
+from launcher.store import snapshot
+from launcher.store.home import Home
+from launcher.store.records import RunRecord
+from launcher.store.runs import Run
+
+
+@pytest.fixture
+def project(workspace, monkeypatch):
+    workspace.write("project/.gitignore", "*.bin\nenv/\n")
+    for name in ("src/code.py", "src/weights.bin", "env/bin/tool", "../beside/text"):
+        workspace.write(f"project/{name}", "before")
+    monkeypatch.chdir(workspace.path / "project")
+    return workspace.path / "project"
+
+
+def taken(project, *command, inputs=(), shares_files=True):
+    run, task = (
+        Run.reserve(Home(project / "state")),
+        Task(id="a", step="a", command=command, files=tuple(str(project / name) for name in inputs)),
+    )
+    made = snapshot.take_snapshot(run, [task], shares_files=shares_files)
+    run.publish(
+        RunRecord(name="", spec="", directory=str(project), backend="", created=0, tasks=(task,), snapshot=made)
+    )
+    return run
+
+
+def listing(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
+
+
+@pytest.mark.parametrize("is_repository", [False, True])
+def test_ignored_files_and_the_state_stay_out_and_a_nested_repository_comes_along(workspace, project, is_repository):
+    workspace.write("project/vendor/lib.py", "")
+    for folder in ["vendor", "."][: 1 + is_repository]:
+        subprocess.run(["git", "init", "-q", folder], check=True)
+    assert listing(taken(project, "true").directory) == [".gitignore", "src/code.py", "vendor/lib.py"]
+
+
+def test_an_input_folder_keeps_its_code_frozen_and_its_ignored_data_in_reach(project):
+    run = taken(project, "true", inputs=["src"])
+    for name in ("code.py", "weights.bin"):
+        (project / "src" / name).write_text("after")
+    assert [(run.directory / "src" / name).read_text() for name in ("code.py", "weights.bin")] == ["before", "after"]
+    assert run.placed_task("a").files == (str(run.directory / "src"),)
+
+
+@pytest.mark.parametrize("shares_files", [False, True])
+def test_nothing_is_written_through_a_link_that_leaves_the_project(project, shares_files):
+    (project / "link").symlink_to("../beside")
+    taken(project, "true", inputs=["link", "link/text"], shares_files=shares_files)
+    assert listing(project.parent / "beside") == ["text"] and not (project / "link/text").is_symlink()
+
+
+def test_words_lead_to_the_copy_or_else_to_the_original(project):
+    words = ("env/bin/tool", str(project / "src/code.py"), "src/code.py", "../beside/text", "x/" * 3000)
+    run = taken(project, *words)
+    expected = (
+        str(project / words[0]),
+        str(run.directory / "src/code.py"),
+        words[2],
+        str(project / words[3]),
+        words[4],
+    )
+    assert run.placed_task("a").command == expected
+    uploaded = taken(project, "cat", words[3], inputs=[words[3]], shares_files=False).placed_task("a").command[1]
+    assert uploaded.startswith(str(project / "state/inputs/"))
+
+
+def test_the_projects_own_import_path_leads_to_the_copy(project, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(project / "src"))
+    run = taken(project, "python3", "a.py")
+    assert run.python_path(f"/other:{project}/src").split(":") == [
+        "/other",
+        str(run.directory / "src"),
+        str(run.folder / "packages"),
+    ]
+
+
+def test_too_much_code_is_refused_with_the_largest_file(project, monkeypatch):
+    monkeypatch.setattr(snapshot, "MOST_MIB", 1)
+    (project / "large").write_bytes(bytes(3 * 2**20))
+    with pytest.raises(LaunchError, match=r"largest file is .*/large\. Put data in \.gitignore"):
+        taken(project, "true")

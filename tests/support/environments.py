@@ -1,0 +1,68 @@
+"""Other Python environments, with real libraries and without the launcher. They are built once, under .tools."""
+
+import fcntl
+import hashlib
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+from workspaces import ROOT
+
+UV = shutil.which("uv") or str(ROOT / ".tools/bin/uv")
+
+
+def built(name, base, *installs):
+    folder = ROOT / ".tools/environments" / name
+    python, done = folder / "bin/python", folder / hashlib.sha256(repr(installs).encode()).hexdigest()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not done.exists():
+            subprocess.run(
+                [UV, "venv", "--quiet", "--clear", "--seed", "--no-project", "--python", base, folder], check=True
+            )
+            for arguments in installs:
+                # pip, because it takes a CPU build of PyTorch where it is configured with one.
+                subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments], check=True)
+            done.touch()
+    return python
+
+
+def torch():
+    """On the machine's default Python where that is new enough, which is often not the launcher's."""
+    default = shutil.which("python3")
+    is_usable = (
+        default and subprocess.run([default, "-c", "import sys; sys.exit(sys.version_info < (3, 10))"]).returncode == 0
+    )
+    return built("torch", default if is_usable else sys.executable, ["torch==2.13.0", "numpy"])
+
+
+def old_jax():
+    without_cuda_libraries = ["--no-deps", "jax-cuda13-plugin==0.11.0", "triton==3.6.0"]
+    return built("old-jax", sys.executable, ["jax==0.11.0", "jaxlib==0.11.0"], without_cuda_libraries)
+
+
+def installed(folder, how, *, lanes):
+    """launch outside the checkout, from a `wheel` or from a `git` URL. Returns the environment's Python.
+
+    With `lanes` it borrows the libraries of this environment, which saves installing and compiling them again.
+    """
+    source, python = folder / "source", folder / "environment/bin/python"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests"))
+    if how == "wheel":
+        subprocess.run(
+            [UV, "build", "--quiet", "--wheel", "--python", sys.executable, "-o", folder, source], check=True
+        )
+        (wanted,) = folder.glob("*.whl")
+    else:
+        for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+            git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+            subprocess.run([*git, *arguments], cwd=source, check=True, capture_output=True)
+        wanted = f"git+{source.as_uri()}"
+    subprocess.run([UV, "venv", "--quiet", "--no-project", "--python", sys.executable, python.parents[1]], check=True)
+    subprocess.run([UV, "pip", "install", "--quiet", "--python", python, wanted, *["--no-deps"] * lanes], check=True)
+    if lanes:
+        (packages,) = folder.glob("environment/lib/*/site-packages")
+        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return python

@@ -1,4 +1,5 @@
-# A full-size job for one card of 24 GB or more, with bfloat16. The model is gated, so set HF_TOKEN.
+# A full-size job for one card that has bfloat16 and 24 GB or more.
+# The model is gated on the hub, so set HF_TOKEN in your environment.
 name: llama-1b
 extends: qad.yaml
 vars:
@@ -8,7 +9,7 @@ vars:
     - {source: "hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT", weight: 1}
   samples: 4096
   tokens: 2048
-  train_samples: 8192   # 8 GiB of the teacher's log-probabilities
+  train_samples: 8192   # the original model's log-probabilities for these take 8 GiB on disk
   steps: 500
 secrets: [HF_TOKEN]
 resources: {cpu_fallback: false, cpus: 8, memory: 48G, time: 4h}

@@ -7,10 +7,11 @@ secrets: []
 resources: {memory: 128G, time: 12h}
 steps:
   calibrate:
-    # The output factors of the MLPs alone would take 40 GiB.
+    # Leave out the Hessian factors on the MLPs' wide outputs, which alone would take 40 GiB.
     with: {widest_output: 8192}
     shards: 4
     resources: {grace: 5m}
   train:
-    # Scales and norms only. Training the weights takes 14 bytes for each, and so several cards with --parallel fsdp.
+    # Train only the scales and norms. Training the weights too takes 14 bytes for each weight,
+    # which needs several cards and --parallel fsdp.
     with: {learning_rate: 0, zero_point_learning_rate: 0}

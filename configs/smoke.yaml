@@ -1,4 +1,5 @@
-# The cheapest run that uses a site's queue, card, files and edges: launch run configs/smoke.yaml --on SITE --gpu t4
+# The cheapest test of a cluster or a Modal account: one step gets a GPU, and a second step reads its output.
+#   launch run configs/smoke.yaml --on SITE --gpu t4
 name: smoke
 resources: {time: 5m}
 steps:

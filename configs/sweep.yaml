@@ -1,4 +1,4 @@
-# Three training runs that share one calibration, one quantization and one data set.
+# Trains at three learning rates. All three share one calibration, one quantization and one data set.
 name: sweep
 extends: qad.yaml
 sweep:

@@ -1,4 +1,5 @@
-# The quality protocol of docs/figures.md. Give vars.corpus, a folder with WikiText-2's wiki.valid.raw and wiki.test.raw.
+# The job behind the quality figures in docs/figures.md.
+# On the command line, set vars.corpus to a folder with WikiText-2's wiki.valid.raw and wiki.test.raw.
 name: wikitext
 extends: qad.yaml
 vars:
@@ -7,11 +8,11 @@ vars:
   eval_data: ${vars.corpus}/wiki.test.raw
   samples: 128
   tokens: 256
-  train_samples: 1042   # all of the text
+  train_samples: 1042   # all of the validation text
   steps: 64
 steps:
   rtn:
-    with: {hadamard: false}   # which is the better one without feedback
+    with: {hadamard: false}   # round-to-nearest does better without the rotation
   quantize:
     resources: &whole {cpus: null}
   dataset:

@@ -1,4 +1,5 @@
-# Round-to-nearest against YAQA, both int4. The lanes' defaults are the best settings found (docs/figures.md).
+# Quantizes a model to int4 in two ways, and scores both: round-to-nearest (rtn), and YAQA, which is like GPTQ with a
+# second Hessian factor. Settings that are left out default to the best ones found (docs/figures.md).
 # The sizes suit two CPU cores. More samples and tokens give a better model: see wikitext.yaml and llama-1b.yaml.
 name: yaqa
 vars:
@@ -6,7 +7,7 @@ vars:
   data: builtin:prompts
   eval_data: builtin:heldout
   samples: 24   # calibration sequences
-  tokens: 128   # in a sequence
+  tokens: 128   # tokens in each sequence
 resources: {gpu: any, cpu_fallback: true}
 steps:
   import:
@@ -19,7 +20,7 @@ steps:
   rtn:
     lane: quantize
     with: {model: "${output:import}", method: rtn}
-    resources: &light {cpus: 1}   # on CPU, these steps run side by side
+    resources: &light {cpus: 1}   # one CPU each, so that without a GPU these steps run side by side
   quantize:
     lane: quantize
     with: {model: "${output:import}", method: yaqa, sketch: "${output:calibrate}"}

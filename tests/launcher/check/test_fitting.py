@@ -33,7 +33,7 @@ GREEDY = """
 
 @pytest.fixture
 def own(workspace):
-    workspace.write("site/squares.py", doc_examples("checking.md", "python")[0])
+    workspace.write("site/squares.py", doc_examples("extending.md", "python")[2])
     workspace.write("site/greedy.py", GREEDY)
     workspace.write("site/own-1.dist-info/METADATA", "Name: own\nVersion: 1\n")
     workspace.write(

@@ -25,10 +25,10 @@ from ..hardware.target import Target
 from ..lane import Shard
 from ..plugins import lane_versions
 from ..protocol import CheckCall, Outcome
-from ..rules.builtin.wheels import jax_cuda
 from ..rules.here import LANE_COMMAND
 from ..rules.plan import Plan
 from ..rules.rule import LANE_ATTENTION, LANE_KERNELS
+from ..software.jax_plugins import jax_cuda, plugin_mismatch
 from ..software.packages import inspect_software
 from ..spec.schema import Task
 from ..store.cache import code_digest
@@ -55,7 +55,7 @@ def cuda_compiler() -> int | None:
     """Its major version, if JAX's plugin and ptxas are installed."""
     software = inspect_software(LANE_COMMAND, _with_compiler())
     has_ptxas = software.version("nvidia-cuda-nvcc") or software.version("nvidia-cuda-nvcc-cu12") or software.cuda.nvcc
-    return jax_cuda(software) if has_ptxas else None
+    return jax_cuda(software) if has_ptxas and not plugin_mismatch(software) else None
 
 
 def why_estimated(target: Target) -> str | None:
@@ -67,6 +67,8 @@ def why_estimated(target: Target) -> str | None:
     if any(card.capability is None for card in target.cards):
         return "Only NVIDIA's cards can be compiled for in their absence."
     if cuda_compiler() is None:
+        if mismatch := plugin_mismatch(inspect_software(LANE_COMMAND, _with_compiler())):
+            return f"{mismatch} Then delete {COMPILER_FOLDER}." if COMPILER_FOLDER.is_dir() else mismatch
         return f"For the CUDA compiler, run `{install_line('check')}`."
     if cuda_compiler() == 13 and any(card.capability_in(below=(7, 5)) for card in target.cards):
         return "CUDA 13 cannot compile for this card. Install jax[cuda12] in its place."

@@ -1,4 +1,4 @@
-"""`launch doctor`: what is here, and what would stop a job."""
+"""Runs the doctor's checks in order: cards, Python, rules, libraries, nvcc and backends."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -8,11 +8,11 @@ from ..base.programs import ProbeError
 from ..hardware.device import Device, Vendor
 from ..hardware.probes.detect import probe_vendor
 from ..hardware.target import GpuRequest, describe_devices, target_here
-from ..rules.builtin.wheels import jax_cuda
 from ..rules.custom import with_site_rules
 from ..rules.here import check_flags, plan_here, software_for
 from ..rules.plan import Plan
 from ..software.interpreter import default_interpreter
+from ..software.jax_plugins import jax_cuda
 from ..software.packages import Software
 from ..spec.schema import Options
 from .backends import check_modal, check_slurm
@@ -20,12 +20,13 @@ from .finding import Finding, Verdict
 from .libraries import try_libraries
 
 _SHOWN_PACKAGES = ("jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "lalamo", "torch", "triton", "tilelang")
-_WHEEL_RULES = ("cuda-card", "cuda-driver")
+# These rules are reported together, as the check "wheels".
+_WHEEL_RULES = ("cuda-plugin", "cuda-card", "cuda-driver")
 
 
 def examine(options: Options, gpu: GpuRequest | None, inherited: Mapping[str, str]) -> Iterator[Finding]:
     devices: list[Device] = []
-    yield from _cards(devices, inherited)
+    yield from _probe_cards(devices, inherited)
     target = target_here(gpu, devices)
     options = with_site_rules(replace(options, python=options.python or default_interpreter(inherited)))
     software = software_for((), options, target, inherited)
@@ -40,7 +41,7 @@ def examine(options: Options, gpu: GpuRequest | None, inherited: Mapping[str, st
     except LaunchError as error:
         yield Finding("settings", Verdict.PROBLEM, str(error))
     else:
-        yield from _from_plan(plan, software)
+        yield from _rule_findings(plan, software)
         yield from try_libraries(plan, software, inherited)
     nvcc = software.cuda.nvcc
     absent = "not under CUDA_HOME, CUDA_PATH or /usr/local/cuda, on PATH, or in a CUDA 13 wheel"
@@ -49,7 +50,8 @@ def examine(options: Options, gpu: GpuRequest | None, inherited: Mapping[str, st
     yield check_modal(inherited)
 
 
-def _cards(found: list[Device], inherited: Mapping[str, str]) -> Iterator[Finding]:
+def _probe_cards(found: list[Device], inherited: Mapping[str, str]) -> Iterator[Finding]:
+    """Runs every vendor's probe, even after one has failed, and appends the cards to `found`."""
     has_failed = False
     for vendor in Vendor:
         try:
@@ -66,17 +68,18 @@ def _cards(found: list[Device], inherited: Mapping[str, str]) -> Iterator[Findin
         yield Finding("cards", Verdict.NO, "no GPU is visible")
 
 
-def _from_plan(plan: Plan, software: Software) -> Iterator[Finding]:
-    said = {reason.id: reason.why for reason in (*plan.rules, *plan.warnings, *plan.refusals)}
+def _rule_findings(plan: Plan, software: Software) -> Iterator[Finding]:
+    """Reports on the CUDA wheels and the library path, and then every other rule's warning or refusal."""
+    why_by_rule = {reason.id: reason.why for reason in (*plan.rules, *plan.warnings, *plan.refusals)}
     cuda, cards = jax_cuda(software), plan.target.real_cards
-    if unfit := [said[rule] for rule in _WHEEL_RULES if rule in said]:
-        yield Finding("wheels", Verdict.PROBLEM, " ".join(unfit))
+    if problems := [why_by_rule[rule] for rule in _WHEEL_RULES if rule in why_by_rule]:
+        yield Finding("wheels", Verdict.PROBLEM, " ".join(problems))
     elif plan.target.vendor == Vendor.NVIDIA and cuda:
         yield Finding("wheels", Verdict.OK, f"JAX's CUDA {cuda} wheels suit the card and driver {cards[0].driver}")
     elif plan.target.vendor == Vendor.NVIDIA and software.version("jax"):
         yield Finding("wheels", Verdict.PROBLEM, "JAX has no CUDA plugin. Install jax[cuda13] or jax[cuda12].")
     if shadowing := software.cuda.shadowing:
-        detail = said.get("library-path", f"{', '.join(shadowing)} would hide the CUDA wheels' libraries")
+        detail = why_by_rule.get("library-path", f"{', '.join(shadowing)} would hide the CUDA wheels' libraries")
         yield Finding("library path", Verdict.WARNING, detail)
     else:
         yield Finding("library path", Verdict.OK, "nothing on LD_LIBRARY_PATH hides a CUDA wheel's libraries")

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 class Verdict(StrEnum):
     OK = "ok"
-    # Not here, which matters only to a job that needs it.
+    # Something is absent, which is a problem only for a job that needs it.
     NO = "no"
     WARNING = "warning"
     PROBLEM = "problem"

@@ -1,4 +1,7 @@
-"""Runs in the job's own Python, never in the launcher's: `trials.py jax|torch gpu|cpu DTYPE`."""
+"""Starts JAX or PyTorch and tries each attention backend: `trials.py jax|torch gpu|cpu DTYPE`.
+
+This script runs in the job's Python, which may be older than the launcher's and may not have the launcher installed.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 SHAPE = (1, 128, 128, 64)
 
@@ -18,13 +20,13 @@ def report(check: str, verdict: str, detail: str) -> None:
 
 
 def attempt(check: str, attend: Callable[[], float], dtype: str) -> None:
-    """Attention over values that are all one must give one."""
+    """Reports whether `attend` works. It returns the mean of attention over inputs of all ones, which must be 1."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             mean = attend()
         except Exception as error:
-            # PyTorch warns of why it passed over each backend, and most were only turned off for the trial.
+            # PyTorch gives its reason for skipping each backend in a warning. Ignore the backends that we turned off.
             reasons = [str(each.message).partition(" (Triggered")[0] for each in caught]
             reasons = [text for text in reasons if "runtime disabled" not in text and not text.endswith("because:")]
             report(check, "no", [*reasons, *str(error).splitlines(), type(error).__name__][0][:300])
@@ -36,7 +38,7 @@ def attempt(check: str, attend: Callable[[], float], dtype: str) -> None:
 
 
 def try_jax(on_gpu: bool, dtype: str) -> None:
-    jax: Any = importlib.import_module("jax")
+    jax = importlib.import_module("jax")
     devices = jax.devices()
     verdict = "problem" if on_gpu and devices[0].platform == "cpu" else "ok"
     report("jax", verdict, f"starts on {len(devices)} x {devices[0].device_kind}")
@@ -45,23 +47,22 @@ def try_jax(on_gpu: bool, dtype: str) -> None:
         if implementation == "cudnn" and devices[0].platform == "cpu":
             raise RuntimeError("it needs an NVIDIA card")
         ones = jax.numpy.ones(SHAPE, dtype)
-        return float(
-            jax.nn.dot_product_attention(ones, ones, ones, implementation=implementation).mean(dtype="float32")
-        )
+        output = jax.nn.dot_product_attention(ones, ones, ones, implementation=implementation)
+        return float(output.mean(dtype="float32"))
 
     attempt("attention jax/xla", partial(attend, "xla", dtype), dtype)
     attempt("attention jax/cudnn", partial(attend, "cudnn", "float16"), "float16")
 
 
 def try_torch(on_gpu: bool, dtype: str) -> None:
-    torch: Any = importlib.import_module("torch")
-    attention: Any = importlib.import_module("torch.nn.attention")
+    torch = importlib.import_module("torch")
+    attention = importlib.import_module("torch.nn.attention")
     kinds = [kind for kind in ("cuda", "xpu", "npu") if hasattr(torch, kind) and getattr(torch, kind).is_available()]
     if on_gpu and not kinds:
         report("torch", "problem", f"torch {torch.__version__} sees no GPU. Install a build for this card and driver.")
         return
     device = kinds[0] if on_gpu else "cpu"
-    # A wheel with no code for the card fails here, although CUDA says that it is available.
+    # A wheel that was not built for this card passes is_available(), and fails only when it runs a kernel.
     torch.ones(1, device=device).add(1).item()
     built = f", built for {' '.join(torch.cuda.get_arch_list())}" if device == "cuda" else ""
     report("torch", "ok", f"runs on {device}{built}")

@@ -19,7 +19,7 @@ from .rule import Effect, Facts, Rule
 
 def all_rules(choices: RuleChoices) -> dict[str, Rule]:
     """The built-in rules and the added ones, whether or not they are turned off."""
-    rules = RULES | {name: _compile(name, written) for name, written in choices.add.items()}
+    rules = RULES | {name: _build_rule(name, custom) for name, custom in choices.add.items()}
     for name in choices.disable:
         if name not in rules:
             raise BadValue(("rules", "disable"), f"there is no rule {name!r}. {suggest(name, rules)}")
@@ -27,9 +27,9 @@ def all_rules(choices: RuleChoices) -> dict[str, Rule]:
 
 
 def with_site_rules(options: Options) -> Options:
-    """A spec's rule replaces a site's of the same id."""
-    shared, own = _site_rules(), options.rules
-    return replace(options, rules=RuleChoices(disable=(*shared.disable, *own.disable), add=shared.add | own.add))
+    """Adds the site file's rules to the spec's. If both have a rule with the same id, the spec's is used."""
+    of_site, own = _site_rules(), options.rules
+    return replace(options, rules=RuleChoices(disable=(*of_site.disable, *own.disable), add=of_site.add | own.add))
 
 
 @cache
@@ -40,33 +40,34 @@ def _site_rules() -> RuleChoices:
         return choices
 
 
-def _compile(name: str, written: CustomRule) -> Rule:
+def _build_rule(name: str, custom: CustomRule) -> Rule:
+    """Validates a rule from YAML, and turns it into the same `Rule` that the built-in ones are."""
     key: Key = ("rules", "add", name)
     if name in RULES:
         raise BadValue(key, "a built-in rule has this id. Rename yours, and put that one in rules.disable.")
-    for variable in written.env:
+    for variable in custom.env:
         if variable == "XLA_FLAGS" or not re.fullmatch(r"[^=\0]+", variable):
             raise BadValue((*key, "env", variable), "a rule cannot set this. XLA's flags go in `xla_flags`.")
     try:
-        flags = xla_flags.parse(written.xla_flags)
+        flags = xla_flags.parse(custom.xla_flags)
     except ValueError as error:
         raise BadValue((*key, "xla_flags"), str(error)) from None
-    effect = Effect(written.why, written.env, flags, written.rewrites.given(), refuses=written.refuse)
+    effect = Effect(custom.why, custom.env, flags, custom.rewrites.given(), refuses=custom.refuse)
     changes = [f"{left}={right}" for left, right in (*effect.env.items(), *effect.rewrites.items())]
-    conditions = [f"{part} {value}" for part, value in unstructure(written.when).items() if value not in (None, [], {})]
+    conditions = [f"{part} {value}" for part, value in unstructure(custom.when).items() if value not in (None, [], {})]
     return Rule(
         id=name,
         when=", ".join(conditions) or "always",
-        does="refuses" if written.refuse else " ".join([*changes, written.xla_flags]).strip() or "warns",
-        source=written.source,
-        apply=lambda facts: effect if _holds(written.when, facts) else None,
+        does="refuses" if custom.refuse else " ".join([*changes, custom.xla_flags]).strip() or "warns",
+        source=custom.source,
+        apply=lambda facts: effect if _condition_holds(custom.when, facts) else None,
     )
 
 
-def _holds(when: Condition, facts: Facts) -> bool:
-    about_cards = replace(when, devices=None, arm_host=None, packages={}, env={}) != Condition()
+def _condition_holds(when: Condition, facts: Facts) -> bool:
+    mentions_cards = replace(when, devices=None, arm_host=None, packages={}, env={}) != Condition()
     return (
-        (not about_cards or any(_card_meets(when, card) for card in facts.target.cards))
+        (not mentions_cards or any(_card_meets(when, card) for card in facts.target.cards))
         and (when.devices is None or facts.target.device_count in when.devices)
         and when.arm_host in (None, facts.software.arm_host)
         and all(facts.software.packages.get(normalized(name)) in allowed for name, allowed in when.packages.items())

@@ -19,9 +19,9 @@ XLA_FLAGS = "XLA_FLAGS"
 
 
 def gather_facts(options: Options, target: Target, software: Software, inherited: Mapping[str, str]) -> Facts:
-    with blaming_environment():
+    with flag_errors(in_spec=False):
         flags = xla_flags.parse(inherited.get(XLA_FLAGS, ""))
-    with blaming_spec():
+    with flag_errors(in_spec=True):
         flags = xla_flags.merge(flags, xla_flags.parse(options.env.get(XLA_FLAGS, "")))
     return Facts(
         target=target,
@@ -34,19 +34,16 @@ def gather_facts(options: Options, target: Target, software: Software, inherited
 
 
 def make_plan(options: Options, target: Target, software: Software, inherited: Mapping[str, str]) -> Plan:
-    """Where the user and a rule set the same thing, the user wins. Where two rules do, they must agree."""
+    """Applies every enabled rule. The user's own settings win over a rule's, and two rules must not disagree."""
     facts = gather_facts(options, target, software, inherited)
     rules = [rule for rule in all_rules(options.rules).values() if rule.id not in options.rules.disable]
     effects = {rule.id: effect for rule in rules if not rule.runs_last and (effect := rule.apply(facts))}
-    changes = {
-        name: left
-        for name, effect in effects.items()
-        if not effect.refuses and _settings(left := _yielding(effect, facts, options))
-    }
+    allowed = {name: _without_user_settings(effect, facts, options) for name, effect in effects.items()}
+    changes = {name: effect for name, effect in allowed.items() if not effect.refuses and _settings(effect)}
     _check_agreement(changes)
     env = {name: value for effect in changes.values() for name, value in effect.env.items()}
-    rewrites = reduce(lambda earlier, effect: {**earlier, **effect.rewrites}, changes.values(), dict(facts.rewrites))
-    rewrites = {name: value for name, value in rewrites.items() if value is not None}
+    rule_rewrites = {name: value for effect in changes.values() for name, value in effect.rewrites.items()}
+    rewrites = {name: value for name, value in {**facts.rewrites, **rule_rewrites}.items() if value is not None}
     rule_flags = reduce(xla_flags.merge, (effect.xla_flags for effect in changes.values()), xla_flags.parse(""))
     checks = Checks(
         platforms=env.get("JAX_PLATFORMS") if target.on_gpu else None,
@@ -58,39 +55,40 @@ def make_plan(options: Options, target: Target, software: Software, inherited: M
         env[XLA_FLAGS] = xla_flags.render(flags)
     final = replace(facts, rewrites=rewrites)
     effects |= {rule.id: effect for rule in rules if rule.runs_last and (effect := rule.apply(final))}
+    warnings = {name: effect for name, effect in effects.items() if not effect.refuses and not _settings(effect)}
     return Plan(
         target=target,
         env=env,
         rewrites=rewrites,
-        rules=tuple(Reason(name, effect.why, _described(effect)) for name, effect in changes.items()),
-        warnings=tuple(
-            Reason(name, effect.why) for name, effect in effects.items() if not effect.refuses and not _settings(effect)
-        ),
+        rules=tuple(Reason(name, effect.why, _describe_changes(effect)) for name, effect in changes.items()),
+        warnings=tuple(Reason(name, effect.why) for name, effect in warnings.items()),
         refusals=tuple(Reason(name, effect.why) for name, effect in effects.items() if effect.refuses),
         python=software.python.path if software.python else None,
         checks=checks,
     )
 
 
-def _yielding(effect: Effect, facts: Facts, options: Options) -> Effect:
-    own_env, own_rewrites = (options.env, {}) if effect.corrects else (facts.env, facts.rewrites)
+def _without_user_settings(effect: Effect, facts: Facts, options: Options) -> Effect:
+    """The effect, less every variable, flag and rewrite that the user has set."""
+    own_env, own_rewrites = (options.env, {}) if effect.overrides_user else (facts.env, facts.rewrites)
     return replace(
         effect,
         env={name: value for name, value in effect.env.items() if name not in own_env},
-        xla_flags=xla_flags.unset(effect.xla_flags, facts.xla_flags),
+        xla_flags=xla_flags.without(effect.xla_flags, facts.xla_flags),
         rewrites={name: value for name, value in effect.rewrites.items() if name not in own_rewrites},
     )
 
 
 def _settings(effect: Effect) -> dict[str, object]:
+    """Everything that the effect sets, by name."""
     return {**effect.env, **xla_flags.settings(effect.xla_flags), **effect.rewrites}
 
 
 def _check_agreement(effects: Mapping[str, Effect]) -> None:
-    first: dict[str, tuple[str, object]] = {}
+    first_set_by: dict[str, tuple[str, object]] = {}
     for rule_id, effect in effects.items():
         for name, value in _settings(effect).items():
-            other_id, other_value = first.setdefault(name, (rule_id, value))
+            other_id, other_value = first_set_by.setdefault(name, (rule_id, value))
             if other_value != value:
                 raise BadValue(
                     ("rules", "add", rule_id),
@@ -99,7 +97,7 @@ def _check_agreement(effects: Mapping[str, Effect]) -> None:
                 )
 
 
-def _described(effect: Effect) -> tuple[str, ...]:
+def _describe_changes(effect: Effect) -> tuple[str, ...]:
     return (
         *(f"{name}={shlex.quote(value)}" for name, value in effect.env.items()),
         *(xla_flags.render({name: value}) for name, value in effect.xla_flags.items()),
@@ -108,16 +106,11 @@ def _described(effect: Effect) -> tuple[str, ...]:
 
 
 @contextmanager
-def blaming_environment() -> Iterator[None]:
+def flag_errors(*, in_spec: bool) -> Iterator[None]:
+    """Reports a ValueError as a mistake in XLA_FLAGS, either the spec's or the inherited environment's."""
     try:
         yield
     except ValueError as error:
+        if in_spec:
+            raise BadValue(("env", XLA_FLAGS), str(error)) from None
         raise LaunchError(f"{XLA_FLAGS} in the environment: {error}") from None
-
-
-@contextmanager
-def blaming_spec() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise BadValue(("env", XLA_FLAGS), str(error)) from None

@@ -1,4 +1,4 @@
-"""Errors that are known by their text, each with its cause and its fix."""
+"""Recognizes known errors in a job's log, and gives the cause and the fix of each."""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ OUT_OF_HOST_MEMORY = Diagnosis(
     "out-of-host-memory", "The host ran out of memory.", "Raise resources.memory, or use a smaller batch."
 )
 
-# The first that matches wins, so a cause comes before the errors that follow from it.
+# Keyed by regular expression. The first match wins, so list a root cause before the errors that it leads to.
 KNOWN: dict[str, Diagnosis] = {
     r"launch: error: cannot apply": Diagnosis(
         "rewrite",
@@ -139,15 +139,19 @@ KNOWN: dict[str, Diagnosis] = {
     ),
 }
 
-# What a parent raises when its child has failed.
-_RELAYED = re.compile(r"ChildFailedError|CalledProcessError|ProcessExitedException")
+# Errors that only say that a subprocess failed. The real error is earlier in the log.
+_SUBPROCESS_FAILED = re.compile(r"ChildFailedError|CalledProcessError|ProcessExitedException")
 
 
 def diagnose(lines: Sequence[str]) -> Diagnosis | None:
-    """From the end of a log. Running out of memory counts only if the program did not go on to another error."""
+    """The first known error in the last lines of a log, if any.
+
+    Programs often catch an out-of-memory error and go on, so one counts only if it is in the last traceback.
+    """
     text = "\n".join(lines)
+    # Chained exceptions ("During handling of the above exception...") count as one traceback.
     errors = re.split(r"(?<!occurred:\n\n)(?<!exception:\n\n)Traceback \(most recent call last\)", text)
-    last = text if len(errors) == 1 or _RELAYED.search(errors[-1]) else errors[-1]
+    last = text if len(errors) == 1 or _SUBPROCESS_FAILED.search(errors[-1]) else errors[-1]
     for pattern, diagnosis in KNOWN.items():
         if re.search(pattern, last if diagnosis in (OUT_OF_MEMORY, OUT_OF_HOST_MEMORY) else text):
             return diagnosis

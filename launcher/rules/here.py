@@ -1,9 +1,10 @@
-"""Planning on this machine: finds what the engine needs to know, and asks the child's jaxlib about the result."""
+"""Planning on this machine: probes the cards and packages, runs the rules, and has jaxlib check the XLA flags."""
 
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 
 from ..base.errors import BadValue, LaunchError, Refusal
 from ..base.programs import ask
@@ -13,23 +14,28 @@ from ..software.packages import Software, inspect_software
 from ..spec.schema import Options, Task
 from . import xla_flags
 from .custom import with_site_rules
-from .engine import XLA_FLAGS, blaming_environment, blaming_spec, make_plan
+from .engine import XLA_FLAGS, flag_errors, make_plan
 from .plan import Plan
 
 # -P keeps the working directory's modules from shadowing ours.
 LANE_COMMAND = (sys.executable, "-P", "-m", "launcher.child")
 
 _READY = "launch: jaxlib is loaded"
-_PARSE = f"from jaxlib import xla_client; print({_READY!r}, flush=True); xla_client.CompileOptions()"
-# LLVM reads its options at the first compilation.
-_COMPILE = f"import jax; print({_READY!r}, flush=True); jax.jit(lambda x: x + 1)(1.0)"
+_PARSE_SCRIPT = f"from jaxlib import xla_client; print({_READY!r}, flush=True); xla_client.CompileOptions()"
+# LLVM rejects a bad --xla_backend_extra_options only at the first compilation.
+_COMPILE_SCRIPT = f"import jax; print({_READY!r}, flush=True); jax.jit(lambda x: x + 1)(1.0)"
 _TIMEOUT_SECONDS = 300
 
 
 def software_for(command: Sequence[str], options: Options, target: Target, inherited: Mapping[str, str]) -> Software:
-    """Starting a Python that the command may never use is worth its time only if a rule could depend on it."""
+    """Describes the Python that the command will run.
+
+    If the command shows no Python, the one on PATH is inspected instead. That takes time, so it is done only where a
+    rule is likely to depend on the packages.
+    """
     environment = {**inherited, **options.env}
-    guess = bool(target.on_gpu or target.cpu_fallback or options.rules.add or environment.get(XLA_FLAGS))
+    may_load_plugin = target.on_gpu or target.cpu_fallback or (target.unrestricted and find_spec("jax_plugins"))
+    guess = bool(may_load_plugin or options.rules.add or environment.get(XLA_FLAGS))
     python = None if command == LANE_COMMAND else options.python
     return inspect_software(command, environment, python=python, guess=guess)
 
@@ -44,9 +50,9 @@ def plan_here(options: Options, target: Target, software: Software, inherited: M
     def inlined(env: Mapping[str, str]) -> dict[str, str]:
         return {**env, XLA_FLAGS: xla_flags.inline_file(env[XLA_FLAGS])} if XLA_FLAGS in env else dict(env)
 
-    with blaming_environment():
+    with flag_errors(in_spec=False):
         inherited = inlined(inherited)
-    with blaming_spec():
+    with flag_errors(in_spec=True):
         options = replace(options, env=inlined(options.env))
     return make_plan(options, target, software, inherited)
 
@@ -58,7 +64,7 @@ def target_for(gpu: GpuRequest | None, inherited: Mapping[str, str]) -> Target:
 def plan_command(
     command: Sequence[str], options: Options, gpu: GpuRequest | None, inherited: Mapping[str, str]
 ) -> Plan:
-    """For one command that runs here and now."""
+    """The plan for one command that is about to run on this machine, with its XLA flags checked."""
     gpu = gpu or (options.resources.gpu if options.resources.gpu.count else None)
     options, target = with_site_rules(options), target_for(gpu, inherited)
     software = software_for(command, options, target, inherited)
@@ -68,48 +74,50 @@ def plan_command(
 
 
 def raise_refusals(plan: Plan, what: str) -> None:
+    """Raises the plan's first refusal, if it has any. `what` names the task or command in the message."""
     for refusal in plan.refusals:
         raise Refusal(f"{what} is refused by the rule {refusal.id!r}: {refusal.why}")
 
 
 def check_flags(plan: Plan, options: Options, software: Software, inherited: Mapping[str, str]) -> None:
-    """Raises if the child's jaxlib would reject the plan's XLA_FLAGS, which ends a process with no exception."""
+    """Raises if the job's jaxlib rejects the plan's XLA_FLAGS. In the job, XLA would exit without an exception."""
     if not plan.env.get(XLA_FLAGS) or plan.python is None or not software.version("jaxlib"):
         return
     environment = {**inherited, **plan.env, "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-    if (complaint := _complaint(plan.python, tuple(environment.items()))) is None:
+    if (message := _flag_error(plan.python, tuple(environment.items()))) is None:
         return
-    problem = f"jaxlib {software.packages['jaxlib']} in {plan.python} rejects it: {complaint}"
+    problem = f"jaxlib {software.packages['jaxlib']} in {plan.python} rejects it: {message}"
 
-    def is_blamed(flags: str) -> bool:
-        """A value says which of two flags is meant, where the complaint does not name the flag."""
+    def is_mentioned(flags: str) -> bool:
+        """Whether jaxlib's message is about one of these flags: it names the flag, or an item of a list flag."""
         words = [word.lstrip("-").rpartition("=")[2] for word in xla_flags.settings(xla_flags.parse(flags))]
-        return any(word.strip("-") in complaint for word in words)
+        return any(word.strip("-") in message for word in words)
 
     for rule in plan.rules:
-        if is_blamed(" ".join(change for change in rule.changes if change.startswith("--"))):
+        if is_mentioned(" ".join(change for change in rule.changes if change.startswith("--"))):
             raise LaunchError(
                 f"the rule {rule.id!r} sets a flag, and {problem} Correct it, or put it in rules.disable."
             )
     own = options.env.get(XLA_FLAGS)
-    if own is not None and (XLA_FLAGS not in inherited or is_blamed(xla_flags.inline_file(own))):
+    if own is not None and (XLA_FLAGS not in inherited or is_mentioned(xla_flags.inline_file(own))):
         raise BadValue(("env", XLA_FLAGS), f"{problem} Remove or correct that flag.")
     raise LaunchError(f"{XLA_FLAGS} in the environment: {problem} Remove or correct that flag.")
 
 
 @cache
-def _complaint(python: str, variables: tuple[tuple[str, str], ...]) -> str | None:
+def _flag_error(python: str, variables: tuple[tuple[str, str], ...]) -> str | None:
+    """Has jaxlib parse XLA_FLAGS in a subprocess. Returns its error message, or None if it accepts them."""
     environment = dict(variables)
     flags = xla_flags.parse(environment[XLA_FLAGS])
-    # The trial must leave no dump among the job's.
+    # Leave out --xla_dump_to, so that this check writes nothing into the job's dump folder.
     environment[XLA_FLAGS] = xla_flags.render({name: flags[name] for name in flags if name != "xla_dump_to"})
-    # At a higher level XLA prints its usage, and not what is wrong.
+    # At a higher log level, XLA prints only its usage text and hides the error.
     environment["TF_CPP_MIN_LOG_LEVEL"] = "0"
-    trial = _COMPILE if "xla_backend_extra_options" in flags else _PARSE
-    answer = ask([python, "-c", trial], environment, _TIMEOUT_SECONDS)
-    # A jaxlib that does not load is not the flags' fault, and the job says so itself if it uses JAX.
+    script = _COMPILE_SCRIPT if "xla_backend_extra_options" in flags else _PARSE_SCRIPT
+    answer = ask([python, "-c", script], environment, _TIMEOUT_SECONDS)
+    # If jaxlib fails to import, the flags are not the cause. The job will report that error itself if it uses JAX.
     if answer.status == 0 or not answer.says(_READY):
         return None
     lines = answer.stderr.strip().splitlines() or [f"status {answer.status}"]
-    telling = (line for line in lines if any(word in line for word in ("Unknown", "interpret", "Illegal", "option")))
-    return next(telling, lines[-1]).rpartition("] ")[2].partition("Try:")[0].strip().rstrip(".") + "."
+    errors = (line for line in lines if any(word in line for word in ("Unknown", "interpret", "Illegal", "option")))
+    return next(errors, lines[-1]).rpartition("] ")[2].partition("Try:")[0].strip().rstrip(".") + "."

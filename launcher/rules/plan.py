@@ -1,4 +1,4 @@
-"""The changes that a child needs, each with its rule and reason."""
+"""A plan: the changes to a job's environment and libraries, each with the rule that made it and why."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,29 +10,33 @@ from ..hardware.target import Target
 
 @dataclass(frozen=True)
 class Reason:
+    """What one rule did, and why. `id` is the rule's."""
+
     id: str
     why: str
-    # As a person would read them: "NAME=value", "--flag=value" or "library.setting = value".
+    # For display: "NAME=value", "--flag=value" or "library.setting = value".
     changes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checks:
-    """What the child verifies as JAX starts."""
+    """What the job's process verifies when JAX starts."""
 
-    # JAX_PLATFORMS, where a rule chose it.
+    # The value of JAX_PLATFORMS, if a rule set it for a GPU.
     platforms: str | None = None
     # The rules' own flags, which are put back if the program overwrites XLA_FLAGS.
     xla_flags: str = ""
+    # The package versions that the rules relied on.
     versions: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     target: Target
-    # To go on top of the inherited environment.
+    # Variables to set on top of the inherited environment.
     env: dict[str, str] = field(default_factory=dict)
     rewrites: dict[str, Any] = field(default_factory=dict)
+    # The rules that changed something.
     rules: tuple[Reason, ...] = ()
     warnings: tuple[Reason, ...] = ()
     refusals: tuple[Reason, ...] = ()
@@ -41,7 +45,7 @@ class Plan:
     checks: Checks = field(default_factory=Checks)
 
     def room_bytes(self, inherited: Mapping[str, str]) -> int | None:
-        """What the smallest card can give to a JAX program."""
+        """The memory that JAX can allocate on the smallest of the cards, or None if that is not known."""
         count, environment = self.target.device_count, {**inherited, **self.env}
         rooms = [room_bytes(card, count, environment) for card in self.target.cards]
         return min((room for room in rooms if room is not None), default=None)

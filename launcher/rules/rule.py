@@ -1,4 +1,4 @@
-"""What a rule sees, and what it can do."""
+"""A rule is a function from the `Facts` about a task to an `Effect`, or to None where it does not apply."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,12 +9,15 @@ from ..software.packages import Software
 from ..spec.schema import Resources
 from .xla_flags import Flags
 
+# The names of rewrites.
 ACTIVATION_DTYPE = "lalamo.activation_dtype"
 ATTENTION = "lalamo.attention"
 LANE_ATTENTION = "lanes.attention"
 LANE_KERNELS = "lanes.kernels"
 MESH = "jax.mesh"
 ALLOCATOR = "triton.allocator"
+
+# The compute capability that brought bfloat16 and TF32.
 AMPERE = (8, 0)
 
 
@@ -23,7 +26,7 @@ class Facts:
     target: Target
     software: Software
     resources: Resources
-    # What the user has set: the inherited environment under the spec's, and the spec's rewrites.
+    # The next three are what the user has set. The spec's values override those of the inherited environment.
     env: Mapping[str, str]
     xla_flags: Flags
     rewrites: Mapping[str, object]
@@ -33,46 +36,49 @@ class Facts:
         return self.software.python is not None and self.software.python.program == "launcher"
 
     def card(self, lowest: tuple[int, int] = (0, 0), below: tuple[int, int] = (999, 0)) -> Device | None:
-        """Any NVIDIA card with a capability in this range, so that the weakest of mixed cards decides."""
+        """The first NVIDIA card with a compute capability in this range. Among mixed cards, one match is enough."""
         return next((card for card in self.target.cards if card.capability_in(lowest, below)), None)
 
 
 @dataclass(frozen=True)
 class Effect:
-    """An effect that changes nothing is a warning."""
+    """What a rule does to a task. If it neither sets anything nor refuses, `why` is shown as a warning."""
 
     why: str
     env: Mapping[str, str] = field(default_factory=dict)
     xla_flags: Flags = field(default_factory=dict)
-    # None takes a rewrite away.
+    # A value of None removes the rewrite.
     rewrites: Mapping[str, str | int | bool | None] = field(default_factory=dict)
     # The job cannot run, for the reason in `why`.
     refuses: bool = False
-    # It corrects an inherited variable or a rewrite that cannot work as given. The spec's `env` still wins.
-    corrects: bool = False
-    # Packages whose versions the change is only safe with. The child checks that they are the ones it has.
+    # Replaces the user's inherited variable or rewrite, because it cannot work. The spec's `env` still wins.
+    overrides_user: bool = False
+    # The change is safe only with the planned versions of these packages, so the job's process verifies them.
     relies_on: tuple[str, ...] = ()
+
+
+type RuleFunction = Callable[[Facts], Effect | None]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
     id: str
+    # `when`, `does` and `source` (a URL) are shown by `launch rules` and in the manual.
     when: str
     does: str
     source: str
-    apply: Callable[[Facts], Effect | None]
-    # It runs after the others, and sees their rewrites with the user's.
+    apply: RuleFunction
+    # The rule runs after the others, and its facts hold their rewrites as well as the user's.
     runs_last: bool = False
 
 
-def rule(
-    *, when: str, does: str, source: str, runs_last: bool = False
-) -> Callable[[Callable[[Facts], Effect | None]], Rule]:
-    """Makes a rule of a function, with the function's name as its id."""
+def rule(*, when: str, does: str, source: str, runs_last: bool = False) -> Callable[[RuleFunction], Rule]:
+    """A decorator that turns a function into a rule. The id is the function's name, with dashes."""
     return lambda apply: Rule(
         id=apply.__name__.replace("_", "-"), when=when, does=does, source=source, apply=apply, runs_last=runs_last
     )
 
 
-def named(card: Device) -> str:
+def label(card: Device) -> str:
+    """How messages refer to a card: "the Tesla T4 (capability 7.5)"."""
     return f"the {card.name} (capability {card.arch})" if card.capability else f"the {card.name}"

@@ -1,10 +1,10 @@
-"""XLA_FLAGS, read as XLA reads it."""
+"""Parses, merges and writes XLA_FLAGS, with the same syntax and precedence as XLA."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-# XLA merges repeats of these, where any other flag takes its last value.
+# If one of these flags is repeated, XLA merges the comma-separated values. For any other flag, the last value wins.
 _LIST_FLAGS = ("xla_backend_extra_options", "xla_disable_hlo_passes")
 _BOOLEANS = {None: "true", "true": "true", "1": "true", "false": "false", "0": "false"}
 _FLAG = re.compile(
@@ -12,12 +12,12 @@ _FLAG = re.compile(
     re.S | re.A,
 )
 
-# A flag with no value is None.
+# Values by flag name, without the dashes. A flag that is given with no value maps to None.
 type Flags = Mapping[str, str | None]
 
 
 def inline_file(text: str) -> str:
-    """A value that does not start with a dash is the name of a file of flags."""
+    """XLA treats a value that does not start with a dash as a file name. Returns that file's flags, or else `text`."""
     if not text.strip() or text.lstrip().startswith("-"):
         return text
     try:
@@ -51,19 +51,19 @@ def merge(earlier: Flags, later: Flags) -> Flags:
     return merged
 
 
-def unset(flags: Flags, own: Flags) -> Flags:
-    """What is left of `flags` once the user's `own` have won."""
-    left = {name: value for name, value in flags.items() if name not in own}
+def without(flags: Flags, own: Flags) -> Flags:
+    """Removes from `flags` every flag, and every item of a list flag, that `own` also sets."""
+    remaining = {name: value for name, value in flags.items() if name not in own}
     for name in _LIST_FLAGS:
         if name in flags and name in own:
             taken = _items(own[name])
             if items := [item for key, item in _items(flags[name]).items() if key not in taken]:
-                left[name] = ",".join(items)
-    return left
+                remaining[name] = ",".join(items)
+    return remaining
 
 
 def settings(flags: Flags) -> dict[str, str]:
-    """Each thing that the flags set on its own, with its value spelt one way."""
+    """The flags in a form that can be compared: one entry for each item of a list flag, and booleans normalized."""
     found: dict[str, str] = {}
     for name, value in flags.items():
         if name in _LIST_FLAGS:
@@ -74,6 +74,7 @@ def settings(flags: Flags) -> dict[str, str]:
 
 
 def _items(value: str | None) -> dict[str, str]:
+    """The items of a list flag by key: "a=1,b" gives {"a": "a=1", "b": "b"}."""
     return {item.partition("=")[0]: item for item in (value or "").split(",") if item}
 
 

@@ -1,1 +1,1 @@
-"""The Python that a child will run, its packages, and the CUDA toolkits beside it."""
+"""The Python interpreter that a job will run, its installed packages, and the CUDA toolkits on the machine."""

@@ -1,4 +1,4 @@
-"""CUDA toolkits on the machine, and how they stand to the CUDA wheels of a Python environment."""
+"""Finds CUDA toolkits on the machine, and system libraries that would hide those of the CUDA wheels."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from pathlib import Path
 SYSTEM_CUDA = Path("/usr/local/cuda")
 
 _LIBRARY = re.compile(r"lib[\w+-]+(?=\.so)")
+# The libraries of the CUDA toolkit, cuDNN and NCCL. It leaves out the driver (libcuda, libnvidia-*), curl and CUPS.
 _TOOLKIT_LIBRARY = re.compile(r"lib(cu(?!rl|ps|da$)|nv(?!idia)|nccl|npp|OpenCL|accinj|checkpoint|pcsampling)")
 
 
@@ -21,7 +22,7 @@ class Toolkit:
     ptxas13: str | None = None
     # Entries of LD_LIBRARY_PATH whose libraries would be loaded in place of the wheels' own.
     shadowing: tuple[str, ...] = ()
-    # Those of them that hold the driver or unrelated libraries too, and so cannot be dropped.
+    # The shadowing entries that must stay on the path, because they also hold the driver or unrelated libraries.
     needed: tuple[str, ...] = ()
 
 
@@ -30,17 +31,17 @@ def find_toolkit(environment: Mapping[str, str], python_path: Sequence[Path]) ->
     homes = [Path(environment[name]) for name in ("CUDA_HOME", "CUDA_PATH") if environment.get(name)]
     if on_path := shutil.which("nvcc", path=environment.get("PATH")):
         homes.append(Path(on_path).parent.parent)
-    # The CUDA 12 wheel has ptxas and no nvcc, so it is the binary that counts.
+    # A wheel's name does not tell which programs it has: CUDA 12's nvcc wheel has ptxas but no nvcc.
     homes += [*wheels, SYSTEM_CUDA]
 
     def programs(name: str) -> Iterator[Path]:
         return (path for home in homes if shutil.which(path := home / "bin" / name))
 
-    bundled = {library for wheel in wheels for library in _libraries(wheel / "lib")}
+    wheel_libraries = {library for wheel in wheels for library in _libraries(wheel / "lib")}
     shadowing = {
         entry: libraries
         for entry in environment.get("LD_LIBRARY_PATH", "").split(os.pathsep)
-        if entry and bundled and bundled & (libraries := _libraries(Path(entry)))
+        if entry and wheel_libraries and wheel_libraries & (libraries := _libraries(Path(entry)))
         if Path(entry).resolve().parent not in [wheel.resolve() for wheel in wheels]
     }
     return Toolkit(

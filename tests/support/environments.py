@@ -43,25 +43,43 @@ def old_jax():
     return built("old-jax", sys.executable, ["jax==0.11.0", "jaxlib==0.11.0"], without_cuda_libraries)
 
 
-def installed(folder, how, *, lanes):
+def mismatched_jax(folder):
+    """Fills a folder for PYTHONPATH with a real jaxlib and the CUDA plugin of the release before it."""
+    packages = ["jax==0.12.2", "jaxlib==0.12.2", "jax-cuda13-plugin==0.12.1", "jax-cuda13-pjrt==0.12.1"]
+    uv("pip", "install", "--python", sys.executable, "--no-deps", "--target", folder, *packages, cwd=folder)
+    return folder
+
+
+def uv(*arguments, cwd):
+    """Give a `cwd` outside the checkout, so that uv sees neither its settings nor its lock file."""
+    return subprocess.check_output([UV, "--quiet", *arguments], cwd=cwd, text=True)
+
+
+def packaged(folder, how):
+    """The URL of a `wheel` or a `git` repository, made in `folder` from a copy of the source with no lock file."""
+    source = folder / "source"
+    left_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests", "uv.lock")
+    shutil.copytree(ROOT, source, ignore=left_out)
+    if how == "wheel":
+        uv("build", "--wheel", "--python", sys.executable, "-o", folder, source, cwd=folder)
+        (wheel,) = folder.glob("*.whl")
+        return wheel.as_uri()
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        subprocess.run([*git, *arguments], cwd=source, check=True, capture_output=True)
+    return f"git+{source.as_uri()}"
+
+
+def installed(folder, how, *, lanes=False, extras=""):
     """launch outside the checkout, from a `wheel` or from a `git` URL. Returns the environment's Python.
 
-    With `lanes` it borrows the libraries of this environment, which saves installing and compiling them again.
+    `extras` are installed as a user gets them, at the newest versions that are allowed. `lanes` instead borrows the
+    libraries of this environment, which saves compiling their bytecode again.
     """
-    source, python = folder / "source", folder / "environment/bin/python"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests"))
-    if how == "wheel":
-        subprocess.run(
-            [UV, "build", "--quiet", "--wheel", "--python", sys.executable, "-o", folder, source], check=True
-        )
-        (wanted,) = folder.glob("*.whl")
-    else:
-        for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
-            git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-            subprocess.run([*git, *arguments], cwd=source, check=True, capture_output=True)
-        wanted = f"git+{source.as_uri()}"
-    subprocess.run([UV, "venv", "--quiet", "--no-project", "--python", sys.executable, python.parents[1]], check=True)
-    subprocess.run([UV, "pip", "install", "--quiet", "--python", python, wanted, *["--no-deps"] * lanes], check=True)
+    python = folder / "environment/bin/python"
+    wanted = f"launch[{extras}] @ {packaged(folder, how)}" if extras else packaged(folder, how)
+    uv("venv", "--no-project", "--python", sys.executable, python.parents[1], cwd=folder)
+    uv("pip", "install", "--python", python, wanted, *["--no-deps"] * lanes, cwd=folder)
     if lanes:
         (packages,) = folder.glob("environment/lib/*/site-packages")
         (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))

@@ -1,1 +1,1 @@
-"""The rules. A new workaround is one `@rule` function in one of these modules, and a row in its test."""
+"""The built-in rules. To add one, write a `@rule` function here and a row in tests/launcher/rules/test_rules.py."""

@@ -1,6 +1,6 @@
-"""lalamo's configs."""
+"""Rules that choose lalamo's and the lanes' kernels, dtypes and mesh."""
 
-from ..rule import ACTIVATION_DTYPE, AMPERE, ATTENTION, LANE_ATTENTION, LANE_KERNELS, MESH, Effect, Facts, named, rule
+from ..rule import ACTIVATION_DTYPE, AMPERE, ATTENTION, LANE_ATTENTION, LANE_KERNELS, MESH, Effect, Facts, label, rule
 
 _LALAMO = "https://github.com/trymirai/lalamo"
 
@@ -16,12 +16,12 @@ def attention(facts: Facts) -> Effect | None:
     if asked in ("xla", "pallas"):
         return Effect(f"UZU_ATTENTION_IMPL asks for {asked}", rewrites={ATTENTION: asked})
     if card := facts.card(below=AMPERE):
-        return Effect(f"{named(card)} cannot run lalamo's Pallas attention kernel", rewrites={ATTENTION: "xla"})
+        return Effect(f"{label(card)} cannot run lalamo's Pallas attention kernel", rewrites={ATTENTION: "xla"})
     if card := facts.card((12, 0), (13, 0)):
-        why = f"lalamo would give {named(card)} a Pallas kernel whose tcgen05 instructions it lacks"
+        why = f"lalamo would give {label(card)} a Pallas kernel whose tcgen05 instructions it lacks"
         return Effect(why, rewrites={ATTENTION: "xla"})
     if facts.software.version("jax") >= (0, 12, 1) and (card := facts.card((10, 0))):
-        why = f"lalamo would give {named(card)} a Pallas kernel that calls transpose_ref, which this jax has removed"
+        why = f"lalamo would give {label(card)} a Pallas kernel that calls transpose_ref, which this jax has removed"
         return Effect(why, rewrites={ATTENTION: "xla"})
     return None
 
@@ -36,11 +36,11 @@ def activations(facts: Facts) -> Effect | None:
         return None
     if facts.rewrites.get(ACTIVATION_DTYPE) == "bfloat16":
         return Effect(
-            f"{named(card)} has no bfloat16 matmul, so XLA would fail with ALG_DOT_BF16_BF16_F32, and changing "
+            f"{label(card)} has no bfloat16 matmul, so XLA would fail with ALG_DOT_BF16_BF16_F32, and changing "
             f"attention does not help. Remove rewrites.{ACTIVATION_DTYPE}, or use a card of capability 8.0 or more.",
             refuses=True,
         )
-    why = f"{named(card)} has no bfloat16 matmul, and loading float32 weights does not change the activations"
+    why = f"{label(card)} has no bfloat16 matmul, and loading float32 weights does not change the activations"
     return Effect(why, rewrites={ACTIVATION_DTYPE: "float32"})
 
 

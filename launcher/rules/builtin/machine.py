@@ -1,9 +1,9 @@
-"""The cards' masks, links and limits, and the way into the child."""
+"""Rules about the machine: peer-to-peer transfers, visible devices, shared memory, and a Python that is isolated."""
 
 from ...hardware.catalog import same_card
 from ...hardware.device import Vendor
 from ...hardware.probes.masks import HIP_MASKS
-from ..rule import Effect, Facts, named, rule
+from ..rule import Effect, Facts, label, rule
 
 
 @rule(
@@ -27,7 +27,8 @@ def rocm_masks(facts: Facts) -> Effect | None:
     if facts.target.vendor != Vendor.AMD or not masks:
         return None
     why = f"{masks[0]} indexes the cards that ROCR_VISIBLE_DEVICES leaves, and would hide them"
-    return Effect(why, env=dict.fromkeys(masks, ",".join(map(str, range(facts.target.device_count)))), corrects=True)
+    from_zero = ",".join(map(str, range(facts.target.device_count)))
+    return Effect(why, env=dict.fromkeys(masks, from_zero), overrides_user=True)
 
 
 @rule(
@@ -40,10 +41,10 @@ def shared_memory(facts: Facts) -> Effect | None:
         return None
     for card in facts.target.cards:
         if card.shared_memory is None:
-            return Effect(f"the shared memory of {named(card)} is not known. Add the card to the site file.")
+            return Effect(f"the shared memory of {label(card)} is not known. Add the card to the site file.")
         if card.shared_memory < needed.bytes:
             return Effect(
-                f"the job needs {needed} bytes of shared memory, and {named(card)} has {card.shared_memory}. "
+                f"the job needs {needed} bytes of shared memory, and {label(card)} has {card.shared_memory}. "
                 "Use another card, or smaller blocks and a lower resources.shared_memory.",
                 refuses=True,
             )

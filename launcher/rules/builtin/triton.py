@@ -1,13 +1,13 @@
-"""Triton, and the kernels of flash-linear-attention (FLA) over it."""
+"""Rules for Triton, and for flash-linear-attention (FLA), whose kernels are written in it."""
 
 from ...hardware.device import Family
 from ...software.packages import Software
-from ..rule import ALLOCATOR, AMPERE, Effect, Facts, named, rule
+from ..rule import ALLOCATOR, AMPERE, Effect, Facts, label, rule
 
 _TRITON = "https://github.com/triton-lang/triton"
 _FLA = "https://github.com/fla-org/flash-linear-attention"
 
-# The first release with each feature.
+# The first Triton release that has each feature.
 FEATURES = {
     "gather": (3, 2, 0),
     "tensor_descriptors": (3, 3, 0),
@@ -16,10 +16,12 @@ FEATURES = {
     "3.5.1": (3, 5, 1),
     "3.7.1": (3, 7, 1),
 }
+# The package names under which Triton is published.
 _DISTRIBUTIONS = ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm", "triton-xpu", "pytorch-triton-xpu")
 
 
 def triton_version(software: Software) -> tuple[int, ...]:
+    """An empty tuple if Triton is not installed, so `() < version < limit` means installed and older."""
     return next(filter(None, map(software.version, _DISTRIBUTIONS)), ())
 
 
@@ -28,13 +30,13 @@ def _has_fla(software: Software) -> bool:
 
 
 def tma_obstacle(facts: Facts) -> str | None:
-    """Why TMA is not in use."""
+    """Why FLA will not use the Tensor Memory Accelerator (TMA), or None if it will."""
     if facts.env.get("FLA_USE_TMA") != "1":
         return "FLA_USE_TMA is not 1"
     if not facts.target.cards:
         return "there is no card"
     if card := next((card for card in facts.target.cards if not card.has_tma), None):
-        return f"{named(card)} lacks it"
+        return f"{label(card)} lacks it"
     if triton_version(facts.software) < FEATURES["tensor_descriptors"]:
         return "it needs Triton 3.3 or later"
     return None
@@ -48,7 +50,7 @@ def tma_obstacle(facts: Facts) -> str | None:
 def tf32(facts: Facts) -> Effect | None:
     if (card := facts.card(below=AMPERE)) is None:
         return None
-    why = f"{named(card)} has no TF32, which Triton's float32 dot would use"
+    why = f"{label(card)} has no TF32, which Triton's float32 dot would use"
     return Effect(why, env={"TRITON_F32_DEFAULT": "ieee"})
 
 
@@ -73,7 +75,7 @@ def triton_allocator(facts: Facts) -> Effect | None:
     card = next((card for card in facts.target.cards if Family.BLACKWELL in card.families), None)
     if card is None or () < triton_version(facts.software) < FEATURES["tensor_descriptors"]:
         return None
-    return Effect(f"on {named(card)}, Triton's kernels ask for scratch memory", rewrites={ALLOCATOR: True})
+    return Effect(f"on {label(card)}, Triton's kernels ask for scratch memory", rewrites={ALLOCATOR: True})
 
 
 @rule(
@@ -85,7 +87,7 @@ def triton_ptxas(facts: Facts) -> Effect | None:
     card = facts.card((12, 1), (12, 2))
     if card is None or not () < triton_version(facts.software) < FEATURES["3.5.1"]:
         return None
-    why = f"the ptxas inside this Triton does not know {named(card)}"
+    why = f"the ptxas inside this Triton does not know {label(card)}"
     if ptxas := facts.env.get("TRITON_PTXAS_PATH") or facts.software.cuda.ptxas13:
         return Effect(why, env={"TRITON_PTXAS_PATH": ptxas})
     return Effect(f"{why}. Upgrade Triton, or install CUDA 13's nvidia-cuda-nvcc.")

@@ -1,28 +1,33 @@
-"""Whether the installed CUDA wheels suit the card and its driver."""
+"""Rules that check the installed CUDA wheels against each other, the card and its driver."""
 
 import os
 
 from ...hardware.device import Vendor
-from ...software.packages import Software, release
-from ..rule import Effect, Facts, named, rule
+from ...software.jax_plugins import jax_cuda, plugin_mismatch
+from ...software.packages import version_numbers
+from ..rule import Effect, Facts, label, rule
 
 _INSTALL = "https://github.com/jax-ml/jax/blob/main/docs/installation.md"
+# The oldest driver for each major CUDA version, and the oldest CUDA whose ptxas knows each compute capability.
 _OLDEST_DRIVER = {12: 525, 13: 580}
 _OLDEST_PTXAS = {"9.0": (11, 8), "10.0": (12, 8), "10.3": (12, 9), "12.0": (12, 8), "12.1": (12, 9)}
 
 
-def jax_cuda(software: Software) -> int | None:
-    """The CUDA of JAX's plugin."""
-    return next((major for major in (12, 13) if software.version(f"jax-cuda{major}-plugin")), None)
-
-
-def _cudnn(software: Software) -> tuple[int, ...]:
-    return software.version(f"nvidia-cudnn-cu{jax_cuda(software) or 12}")
-
-
-def _unfit(facts: Facts, why: str) -> Effect:
-    """A lane is sure to use JAX, and is refused. Any other program may not, and gets a warning."""
+def _refuse_or_warn(facts: Facts, why: str) -> Effect:
+    """A lane is sure to use JAX, so it is refused. A command may not use JAX, so it gets a warning."""
     return Effect(why, refuses=facts.is_lane)
+
+
+@rule(
+    when="JAX's CUDA plugin or its pjrt package has another version than jaxlib",
+    does="refuses a lane on the machine that has the NVIDIA card, and otherwise warns",
+    source=_INSTALL,
+)
+def cuda_plugin(facts: Facts) -> Effect | None:
+    mismatch = plugin_mismatch(facts.software)
+    # Only a probed card has a driver. A job for a card elsewhere may get other packages, and is planned again there.
+    is_here = any(card.vendor == Vendor.NVIDIA and card.driver for card in facts.target.real_cards)
+    return Effect(mismatch, refuses=facts.is_lane and is_here) if mismatch else None
 
 
 @rule(
@@ -34,7 +39,7 @@ def cuda_card(facts: Facts) -> Effect | None:
     card = next((card for card in facts.target.real_cards if card.capability_in(below=(7, 5))), None)
     if card is None or jax_cuda(facts.software) != 13:
         return None
-    return _unfit(facts, f"JAX's CUDA 13 wheels cannot build code for {named(card)}. Install jax[cuda12].")
+    return _refuse_or_warn(facts, f"JAX's CUDA 13 wheels cannot build code for {label(card)}. Install jax[cuda12].")
 
 
 @rule(
@@ -48,14 +53,12 @@ def cuda_driver(facts: Facts) -> Effect | None:
     if cuda is None or facts.target.vendor != Vendor.NVIDIA or "/compat" in facts.env.get("LD_LIBRARY_PATH", ""):
         return None
     driver = facts.target.real_cards[0].driver
-    if driver is None or release(driver) >= (_OLDEST_DRIVER[cuda],):
+    if driver is None or version_numbers(driver) >= (_OLDEST_DRIVER[cuda],):
         return None
     older = "install jax[cuda12], " if cuda == 13 else ""
-    return _unfit(
-        facts,
-        f"JAX's CUDA {cuda} wheels need driver {_OLDEST_DRIVER[cuda]}, and this one is {driver}. "
-        f"Update the driver, {older}or put NVIDIA's forward-compatibility package on LD_LIBRARY_PATH.",
-    )
+    problem = f"JAX's CUDA {cuda} wheels need driver {_OLDEST_DRIVER[cuda]}, and this one is {driver}."
+    fix = f"Update the driver, {older}or put NVIDIA's forward-compatibility package on LD_LIBRARY_PATH."
+    return _refuse_or_warn(facts, f"{problem} {fix}")
 
 
 @rule(
@@ -68,7 +71,7 @@ def old_ptxas(facts: Facts) -> Effect | None:
     for card in facts.target.real_cards:
         if version and version < (needed := _OLDEST_PTXAS.get(card.arch, (0, 0))):
             return Effect(
-                f"{named(card)} needs the ptxas of CUDA {needed[0]}.{needed[1]}, and JAX has an older one. "
+                f"{label(card)} needs the ptxas of CUDA {needed[0]}.{needed[1]}, and JAX has an older one. "
                 "Run `pip install --upgrade nvidia-cuda-nvcc-cu12`."
             )
     return None
@@ -80,12 +83,12 @@ def old_ptxas(facts: Facts) -> Effect | None:
     source="https://github.com/patrick-kidger/equinox/issues/1166",
 )
 def cudnn_version(facts: Facts) -> Effect | None:
-    version = _cudnn(facts.software)
+    version = facts.software.version(f"nvidia-cudnn-cu{jax_cuda(facts.software) or 12}")
     for card in facts.target.real_cards:
         if card.capability == (7, 0) and version >= (9, 11):
-            return Effect(f"convolutions fail on {named(card)} with this cuDNN. Install 'nvidia-cudnn-cu12<9.11'.")
+            return Effect(f"convolutions fail on {label(card)} with this cuDNN. Install 'nvidia-cudnn-cu12<9.11'.")
         if card.capability == (10, 3) and version and version < (9, 11):
-            return Effect(f"cuDNN attention on {named(card)} needs cuDNN 9.11. Upgrade it, or use XLA attention.")
+            return Effect(f"cuDNN attention on {label(card)} needs cuDNN 9.11. Upgrade it, or use XLA attention.")
     return None
 
 
@@ -103,4 +106,4 @@ def library_path(facts: Facts) -> Effect | None:
         why += f". If CUDA fails to load, take what the job does not need of {', '.join(cuda.needed)} off the path."
     entries = facts.env["LD_LIBRARY_PATH"].split(os.pathsep)
     kept = [entry for entry in entries if entry not in cuda.shadowing or entry in cuda.needed]
-    return Effect(why, env={"LD_LIBRARY_PATH": os.pathsep.join(kept)} if kept != entries else {}, corrects=True)
+    return Effect(why, env={"LD_LIBRARY_PATH": os.pathsep.join(kept)} if kept != entries else {}, overrides_user=True)

@@ -1,11 +1,13 @@
-"""JAX's platform, XLA's flags and XLA's memory."""
+"""Rules for JAX's platform, XLA's flags and XLA's memory allocator."""
 
 from ...hardware.device import Vendor
+from ...software.jax_plugins import has_other_plugins, jax_cuda
 from .. import xla_flags
-from ..rule import AMPERE, Effect, Facts, named, rule
+from ..rule import AMPERE, Effect, Facts, label, rule
 
 _JAX = "https://github.com/jax-ml/jax"
 _PLATFORMS = {Vendor.NVIDIA: "cuda", Vendor.AMD: "rocm"}
+# jaxlib accepts either name for the share of the card's memory that JAX takes, but not both.
 _FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _OTHER_FRACTION = "XLA_CLIENT_MEM_FRACTION"
 
@@ -19,15 +21,31 @@ def platform(facts: Facts) -> Effect | None:
     target = facts.target
     if not target.on_gpu and not target.unrestricted:
         devices = {"JAX_NUM_CPU_DEVICES": str(target.device_count)} if target.device_count > 1 else {}
-        return Effect(f"the task runs on {target}", env={"JAX_PLATFORMS": "cpu", **devices}, corrects=True)
+        return Effect(f"the task runs on {target}", env={"JAX_PLATFORMS": "cpu", **devices}, overrides_user=True)
     if target.vendor not in _PLATFORMS:
         return None
     if facts.env.get("JAX_PLATFORMS", "").strip().startswith("cpu"):
         return Effect(f"JAX_PLATFORMS keeps JAX on CPU, although the job has {target}. Unset it to use the GPU.")
     name = _PLATFORMS[target.vendor]
     why = f"unless it is told to use {name}, JAX answers a broken install with a warning and runs on CPU"
-    # An empty value is no choice of the user's.
-    return Effect(why, env={"JAX_PLATFORMS": f"{name},cpu"}, corrects=facts.env.get("JAX_PLATFORMS") == "")
+    # An empty JAX_PLATFORMS counts as unset.
+    return Effect(why, env={"JAX_PLATFORMS": f"{name},cpu"}, overrides_user=facts.env.get("JAX_PLATFORMS") == "")
+
+
+@rule(
+    when="`launch exec` finds no card, and JAX has a CUDA plugin",
+    does="`JAX_PLATFORMS=cpu`; if JAX has a plugin for another accelerator, only `JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1`",
+    source=f"{_JAX}/blob/main/jax_plugins/cuda/__init__.py",
+)
+def no_card(facts: Facts) -> Effect | None:
+    if not facts.target.unrestricted or not jax_cuda(facts.software):
+        return None
+    why = "there is no NVIDIA card, and JAX's CUDA plugin would log an error or crash while it looks for CUDA"
+    if has_other_plugins(facts.software) or facts.env.get("PJRT_NAMES_AND_LIBRARY_PATHS"):
+        # The probes may not know that accelerator, so JAX must stay free to choose it. JAX passes over CUDA by itself
+        # where there is no NVIDIA device file, and this variable turns off the plugin's only call to CUDA before that.
+        return Effect(why, env={"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"})
+    return Effect(why, env={"JAX_PLATFORMS": "cpu"}, overrides_user=facts.env.get("JAX_PLATFORMS") == "")
 
 
 @rule(
@@ -64,7 +82,7 @@ def huge_pages(facts: Facts) -> Effect | None:
 )
 def triton_gemm(facts: Facts) -> Effect | None:
     if card := facts.card(below=AMPERE):
-        why = f"XLA's Triton matmuls need capability 8.0, which {named(card)} is below"
+        why = f"XLA's Triton matmuls need capability 8.0, which {label(card)} is below"
     elif facts.is_lane and facts.target.on_gpu and facts.card((9, 0), (10, 0)):
         why = "tuning XLA's Triton matmuls triples a lane's compile time, and cuBLAS is as fast"
     else:
@@ -80,11 +98,8 @@ def triton_gemm(facts: Facts) -> Effect | None:
 def scatter_atomics(facts: Facts) -> Effect | None:
     software = facts.software
     versions = [software.version("jax"), software.version("jaxlib") or software.version("jax")]
-    if (
-        not all((0, 10, 2) <= version <= (0, 11, 0) for version in versions)
-        or not (software.version("jax-cuda12-plugin") or software.version("jax-cuda13-plugin"))
-        or xla_flags.settings(facts.xla_flags).get("--xla_gpu_ftz") == "true"
-    ):
+    is_affected = jax_cuda(software) and all((0, 10, 2) <= version <= (0, 11, 0) for version in versions)
+    if not is_affected or xla_flags.settings(facts.xla_flags).get("--xla_gpu_ftz") == "true":
         return None
     why = f"in jax {software.packages['jax']}, a float32 scatter-add is up to 2000 times slower without native atomics"
     return Effect(why, xla_flags={"xla_backend_extra_options": "-nvptx-allow-ftz-atomics"}, relies_on=("jax",))
@@ -98,7 +113,7 @@ def scatter_atomics(facts: Facts) -> Effect | None:
 def custom_kernel_fusion(facts: Facts) -> Effect | None:
     if not facts.software.version("alphafold3") or (card := facts.card((7, 0), AMPERE)) is None:
         return None
-    why = f"on {named(card)} this pass gives AlphaFold 3 wrong numbers, with no error"
+    why = f"on {label(card)} this pass gives AlphaFold 3 wrong numbers, with no error"
     return Effect(why, xla_flags={"xla_disable_hlo_passes": "custom-kernel-fusion-rewriter"})
 
 
@@ -123,7 +138,7 @@ def unified_memory(facts: Facts) -> Effect | None:
     card = next((card for card in facts.target.real_cards if card.unified_memory), None)
     if card is None or facts.env.get(_OTHER_FRACTION):
         return None
-    return Effect(f"{named(card)} shares the host's memory, of which JAX would take most", env={_FRACTION: "0.5"})
+    return Effect(f"{label(card)} shares the host's memory, of which JAX would take most", env={_FRACTION: "0.5"})
 
 
 @rule(

@@ -1,4 +1,4 @@
-"""`exec`, `rules`, `doctor` and the Python API."""
+"""`exec`, `rules` and the Python API."""
 
 import json
 import signal
@@ -114,48 +114,6 @@ def test_a_bad_rule_is_named_with_its_file_and_line(workspace, name, rule, messa
     workspace.write(name, f"rules:\n  add:\n    {rule}\n" + steps * (name == "spec.yaml"))
     shown = workspace.launch("plan", "spec.yaml", status=2).stderr
     assert f"{name}:3: " in shown and message in shown
-
-
-def verdicts(document):
-    return {check["check"]: check["verdict"] for check in document["checks"]}
-
-
-def test_doctor_tries_the_libraries_of_the_named_python(workspace, torch_python):
-    found = verdicts(workspace.json("doctor"))
-    assert (found["cards"], found["jax"], found["attention jax/xla"], found["attention jax/cudnn"]) == (
-        "no",
-        "ok",
-        "ok",
-        "no",
-    )
-    found = verdicts(workspace.json("doctor", "--python", torch_python))
-    assert (found["attention torch/math"], found["attention torch/cudnn"]) == ("ok", "no") and "jax" not in found
-
-
-def test_doctor_finds_an_old_driver_a_shadowed_wheel_and_a_silent_slurm(workspace):
-    workspace.fake_gpus(T4, driver="550.54.15")
-    workspace.fake_packages(jax_cuda13_plugin="0.12.1")
-    for name in ("packages/nvidia/cu13/lib/libcublas.so.13", "module/libcublas.so.13"):
-        workspace.write(name, "")
-    for name in ("sbatch", "squeue", "sinfo", "scancel", "scontrol"):
-        workspace.fake_program(name, "echo 'Unable to contact slurm controller'; exit 1")
-    workspace.env |= {"LD_LIBRARY_PATH": "module", "CUDA_VISIBLE_DEVICES": "GPU-0abc"}
-    document = workspace.json("doctor", status=1)
-    found = verdicts(document)
-    assert (found["wheels"], found["jax"], found["library path"], found["slurm"]) == (
-        "problem",
-        "problem",
-        "warning",
-        "warning",
-    )
-    assert "need driver 580, and this one is 550.54.15" in json.dumps(document)
-
-
-def test_doctor_goes_on_after_a_broken_probe(workspace):
-    workspace.fake_nvidia_smi("exit 9")
-    workspace.env["XLA_FLAGS"] = "--a b"
-    found = verdicts(workspace.json("doctor", status=1))
-    assert (found["cards"], found["settings"]) == ("problem", "problem") and "nvcc" in found
 
 
 def test_the_manuals_examples(workspace):

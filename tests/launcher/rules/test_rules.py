@@ -57,7 +57,9 @@ def plan(
         packages={normalized(name): version for name, version in (packages or {}).items()},
         cuda=cuda or Toolkit(),
     )
-    return make_plan(structure(Options, options), target(cards, driver, on_gpu), software, inherited or {})
+    # With no cards, it is the target of `launch exec` on a machine where the probes find none.
+    chosen = target(cards, driver, on_gpu) if cards else Target(unrestricted=True)
+    return make_plan(structure(Options, options), chosen, software, inherited or {})
 
 
 def outcome(made, rule):
@@ -97,6 +99,10 @@ BOUNDARIES = [
     ("platform", {"cards": "mi300x", "inherited": {"JAX_PLATFORMS": ""}}, "JAX_PLATFORMS=rocm,cpu", [{"cards": "ascend-910b"}]),
     ("platform", {"inherited": {"JAX_PLATFORMS": "cpu"}}, "warns", [{"inherited": {"JAX_PLATFORMS": "cuda,cpu"}}]),
     ("platform", {"cards": "t4 t4", "on_gpu": False}, "JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=2", []),
+    ("no-card", {"cards": "", "packages": CUDA13}, "JAX_PLATFORMS=cpu", [{"cards": "t4"}, {"packages": {}}, {"inherited": {"JAX_PLATFORMS": "cuda"}}]),
+    ("no-card", {"cards": "", "packages": CUDA12, "inherited": {"JAX_PLATFORMS": ""}}, "JAX_PLATFORMS=cpu", [{"env": {"JAX_PLATFORMS": ""}}]),
+    ("no-card", {"cards": "", "packages": CUDA12 | {"libtpu": "1"}}, "JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1", [{"packages": {"libtpu": "1"}}]),
+    ("no-card", {"cards": "", "packages": CUDA13, "inherited": {"PJRT_NAMES_AND_LIBRARY_PATHS": "npu:/npu.so"}}, "JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1", []),
     ("distributed", {"program": "launcher", "resources": {"nodes": 2}}, "jax.distributed = true", [{"program": "python"}, {"resources": {}}]),
     ("distributed", {"program": "launcher", "resources": {"nodes": 2}, "on_gpu": False}, "JAX_ENABLE_COMPILATION_CACHE=false jax.distributed = true", [{"resources": {}}]),
     ("huge-pages", {"on_gpu": False}, "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", [{"on_gpu": True}]),
@@ -116,6 +122,10 @@ BOUNDARIES = [
     ("shared-memory", {"cards": "l4", "resources": {"shared_memory": "default"}}, "refuses", [{"resources": {"shared_memory": 101376}}]),
     ("shared-memory", {"cards": "14.0", "resources": {"shared_memory": "hopper"}}, "warns", [{"cards": "h200"}]),
     ("isolated-python", {"cards": "7.5", "isolated_by": "python -I"}, "refuses", [{"cards": "9.0"}, {"isolated_by": None}]),
+    ("cuda-plugin", jax("0.12.2", jax_cuda13_plugin="0.12.1") | {"program": "launcher", "driver": "580.65"}, "refuses", [jax("0.12.1", jax_cuda13_plugin="0.12.1"), {"packages": {"jaxlib": "0.12.2"}}]),
+    ("cuda-plugin", jax("0.12.2") | {"program": "launcher"}, "warns", []),
+    ("cuda-plugin", jax("0.12.0.1", jax_cuda13_plugin="0.12.0.1", jax_cuda13_pjrt="0.12.0") | {"driver": "580.65"}, "warns", [jax("0.12.0.dev1", jax_cuda13_plugin="0.12")]),
+    ("cuda-plugin", jax("1", jax_cuda12_plugin="0.12.1") | {"program": "launcher", "on_gpu": False}, "warns", [jax("1", **CUDA12)]),
     ("cuda-card", {"cards": "7.0", "packages": CUDA13, "program": "launcher"}, "refuses", [{"cards": "7.5"}, {"packages": CUDA12}, {"on_gpu": False}]),
     ("cuda-driver", {"driver": "575.57.08", "packages": CUDA13, "program": "launcher"}, "refuses", [{"driver": "580.65"}, {"packages": CUDA12}, {"env": {"LD_LIBRARY_PATH": "/cuda/compat"}}]),
     ("cuda-driver", {"driver": "520.61.05", "packages": CUDA12}, "warns", [{"driver": "525.60.13"}, {"driver": None}]),

@@ -9,6 +9,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import environments
 import pytest
+import quick
 from hypothesis import settings
 from random_model import TINY, write_random_model
 from sites import Site
@@ -35,8 +36,20 @@ def workspace(tmp_path):
         yield workspace
 
 
-def pytest_collection_modifyitems(items):
-    """The longest files go first, so that no core is left with one of them at the end."""
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help=f"leave out {quick.LEFT_OUT}")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("quick"):
+        terminalreporter.write_line(f"--quick left out {quick.LEFT_OUT}.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if quick.is_left_out(item)])
+        items[:] = [item for item in items if not quick.is_left_out(item)]
+    # The longest files go first, so that no core is left with one of them at the end.
     longest = (
         "test_smollm2.py",
         "test_pipeline.py",
@@ -44,6 +57,7 @@ def pytest_collection_modifyitems(items):
         "test_slurm.py",
         "test_check.py",
         "test_layouts.py",
+        "test_install.py",
     )
     items.sort(key=lambda item: item.path.name not in longest)
 
@@ -69,6 +83,11 @@ def torch_python():
 @pytest.fixture(scope="session")
 def old_jax_python():
     return environments.old_jax()
+
+
+@pytest.fixture(scope="session")
+def mismatched_jax(tmp_path_factory):
+    return environments.mismatched_jax(tmp_path_factory.mktemp("mismatched"))
 
 
 @pytest.fixture(scope="session")

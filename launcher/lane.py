@@ -2,6 +2,10 @@
 
 A package offers a lane by pointing an entry point of the group `launcher.lanes` at a `Lane`. The launcher imports that
 module to read the settings, so heavy libraries belong inside `run`.
+
+Two optional parts let the launcher manage a lane's memory. To *rehearse* is to go through the lane's work with shapes
+in place of arrays, which shows whether it compiles and how much memory it needs. A *ladder* lists, for each setting
+that changes memory but not the result, the values to try, from the most memory to the least.
 """
 
 import shutil
@@ -33,12 +37,12 @@ __all__ = [
 ]
 
 type Metrics = Mapping[str, float | int | str]
-# Gives the prepared settings of the lane whose output a path is, or None if no lane makes it.
+# Takes a path to an earlier step's output. Returns that lane's prepared settings, or None if no lane writes it.
 type Origin = Callable[[Path], Any]
 
 
 class LaneError(Exception):
-    """A fault in the user's input. It is shown without a traceback, against the setting `key` if one is given."""
+    """A mistake in the user's input. It is shown without a traceback, at the setting `key` if one is given."""
 
     def __init__(self, message: str, *, key: str | None = None) -> None:
         super().__init__(message)
@@ -46,21 +50,21 @@ class LaneError(Exception):
 
 
 class Unknowable(Exception):
-    """A rehearsal cannot tell the shapes yet. The step is reported as not checked, with this reason."""
+    """Raised by a rehearsal that cannot know its shapes yet. The step is reported as not checked, with this reason."""
 
 
-def setting(help: str, default: Any = MISSING, *, minimum: float | None = None, maximum: float | None = None) -> Any:
+def setting(help: str, default: object = MISSING, *, minimum: float | None = None, maximum: float | None = None) -> Any:
     """A field of a settings dataclass, with the text that `launch lanes` shows and inclusive bounds."""
     return field(default=default, metadata={"help": help, "minimum": minimum, "maximum": maximum})
 
 
 def halvings(size: int) -> list[int]:
-    """From `size` down to 1, for a lane's `ladder`."""
+    """`size`, then half of it rounded up, and so on down to 1. These are the usual values of a `ladder`."""
     return [size, *halvings(-(-size // 2))] if size > 1 else [size]
 
 
 def link_or_copy(source: Path | str, destination: Path | str) -> None:
-    """Puts a file of an earlier output into this one, at no cost in space where the file system has hard links."""
+    """Hard-links a file of an earlier output into this one, or copies it if the file system cannot link."""
     Path(destination).unlink(missing_ok=True)
     try:
         Path(destination).hardlink_to(source)
@@ -70,6 +74,8 @@ def link_or_copy(source: Path | str, destination: Path | str) -> None:
 
 @dataclass(frozen=True)
 class Shard:
+    """One of `count` parts into which some work is divided."""
+
     index: int = 0
     count: int = 1
 
@@ -78,11 +84,7 @@ class Shard:
         return range(total * self.index // self.count, total * (self.index + 1) // self.count)
 
 
-def _ignore_progress(label: str, done: int, total: int) -> None:
-    pass
-
-
-def _ignore_curves(step: int, **values: float) -> None:
+def _ignore(*arguments: object, **values: object) -> None:
     pass
 
 
@@ -96,20 +98,20 @@ class Context:
 
     output: Path
     shard: Shard = Shard()
-    # This process among those of a task on several nodes. They share `output`, and only the first may write there.
+    # This process's place among the nodes of its task. All share `output`, and only the first may write there.
     node: Shard = Shard()
     parallel: str = "replicated"
     # The kernel for attention over whole sequences, "xla" or "cudnn", as the rules chose it for the card.
     attention: str = "xla"
     # "pallas" where the card can run Mosaic GPU kernels, and otherwise "xla".
     kernels: str = "xla"
-    # What each of the cards can give to arrays, if that is known.
+    # The memory that each card has for arrays, if it is known.
     memory_bytes: int | None = None
     attempt: int = 1
-    progress: Callable[[str, int, int], None] = _ignore_progress
+    progress: Callable[[str, int, int], None] = _ignore
     warn: Callable[[str], None] = _print_warning
-    # As in `log(step, loss=0.3)`: a point of each named curve, for `launch report` and TensorBoard.
-    log: Callable[..., None] = _ignore_curves
+    # Adds a point to each named curve, as in `log(step, loss=0.3)`, for `launch report` and TensorBoard.
+    log: Callable[..., None] = _ignore
 
     def track[Item](self, label: str, items: Sequence[Item]) -> Iterator[Item]:
         """Iterates over `items`, moving the task's progress bar."""
@@ -120,7 +122,10 @@ class Context:
 
     @contextmanager
     def deferred_stop(self) -> Iterator[threading.Event]:
-        """Turns a request to stop into an event, so the block can save a checkpoint. The task ends on leaving it."""
+        """Inside the block, SIGTERM only sets the yielded event, so that the lane can save a checkpoint.
+
+        If the event was set, the task exits when the block ends.
+        """
         requested = threading.Event()
         previous = signal.signal(signal.SIGTERM, lambda *_: requested.set())
         try:
@@ -132,37 +137,40 @@ class Context:
 
 
 class Rehearsal(ABC):
-    """Runs a lane's JAX programs as shapes: each is compiled for the card, and its memory is counted.
+    """Compiles a lane's jitted functions for the card and counts their memory, with shapes in place of arrays.
 
-    An array counts for as long as Python refers to it, as a real one does. So a lane rehearses by doing what `run`
-    does, for one batch.
+    A placeholder array counts for as long as Python refers to it, as a real array does. So a lane rehearses by doing
+    what its `run` does, for one batch.
     """
 
-    # Its `output` is not to be written.
+    # The context that the lane would run with. A rehearsal must not write to its `output`.
     context: Context
-    # False in `launch check`, where no library such as cuDNN can be loaded.
+    # Whether the devices really exist. False in `launch check`, where libraries such as cuDNN cannot be loaded.
     has_devices: bool
 
     @property
     @abstractmethod
     def devices(self) -> Sequence[Any]:
-        """In place of `jax.devices()`."""
+        """Use this in place of `jax.devices()`."""
 
     @abstractmethod
     def origin(self, path: Path) -> Any:
-        """The prepared settings of the lane whose output `path` will be, or None."""
+        """The prepared settings of the earlier lane that will write `path`, or None if no lane will."""
 
     @abstractmethod
-    def hold(self, shape: tuple[int, ...], dtype: Any, sharding: Any = None) -> Any:
-        """A `jax.ShapeDtypeStruct` in place of an array on the devices. With no `sharding` it is on the first."""
+    def hold(self, shape: tuple[int, ...], dtype: object, sharding: object = None) -> Any:
+        """A `jax.ShapeDtypeStruct` that counts as an array in device memory, by default on the first device."""
 
     @abstractmethod
-    def run(self, step: Any, /, *arguments: Any, **options: Any) -> Any:
-        """In place of calling the jitted `step`. Its results are held. Give its static arguments by name."""
+    def run(self, function: Any, /, *arguments: object, **options: object) -> Any:
+        """Use this in place of calling the jitted `function`. Pass static arguments by name.
+
+        Returns placeholders for the results, which count as those of `hold` do.
+        """
 
     @abstractmethod
     def needs(self, *, flops: float = 0, host_bytes: float = 0, disk_bytes: float = 0) -> None:
-        """Adds to the estimates for the whole task."""
+        """Adds to the estimates of the whole task's arithmetic, host memory and disk space."""
 
 
 @dataclass(frozen=True)
@@ -196,26 +204,27 @@ class Display:
 
 @dataclass(frozen=True, kw_only=True)
 class Lane[Settings]:
-    """`settings` is a dataclass. The contents of each `Path` in it are part of the cache key."""
+    """A kind of job. `settings` is a dataclass, and the contents of each `Path` in it are part of the cache key."""
 
     summary: str
     settings: type[Settings]
     run: Callable[[Settings, Context], Metrics]
-    # Runs in the `launch` process before anything starts, to check the settings and pin what they name.
+    # Runs in the `launch` process before anything starts, to validate the settings and pin the versions they name.
     # A `Path` that does not exist at that time is an earlier step's output.
     prepare: Callable[[Settings], Settings] | None = None
     # Runs after `prepare`, to refuse settings that do not suit what an earlier step will make.
     check: Callable[[Settings, Origin], None] | None = None
-    # Runs after `prepare`, to refuse the lack of something that `run` needs and `rehearse` does not, such as weights.
+    # Runs after `prepare`, to refuse a run that lacks something, such as weights. `launch check` skips it.
     require: Callable[[Settings], None] | None = None
-    # Offers the lane's programs to `launch check`.
+    # Goes through the lane's work as shapes, for `launch check` and for choosing the settings that are "auto".
     rehearse: Callable[[Settings, Rehearsal], None] | None = None
-    # The settings that change memory and not the result, the cheapest to lower first. Each has its values from the
-    # given one to the one that takes least. A setting that is "auto" gets the first value that the rehearsal fits.
-    ladder: Callable[[Settings], Mapping[str, Sequence[Any]]] | None = None
+    # For each setting that changes memory but not the result, its values from the current one down to the one that
+    # takes least memory. List first the setting that is cheapest to lower. A setting that is "auto" gets the first
+    # value with which the rehearsal fits.
+    ladder: Callable[[Settings], Mapping[str, Sequence[object]]] | None = None
     # Combines the outputs of the shards, in order. A lane without it cannot be sharded.
     merge: Callable[[Settings, Sequence[Path], Context], Metrics] | None = None
-    # It can run as one process on each of several nodes, over `jax.distributed`. Any other lane gets one node.
+    # Whether it can run as one process on each of several nodes, over `jax.distributed`. If not, it gets one node.
     spans_nodes: bool = False
     # Distributions that must be installed. Their versions are part of the cache key.
     packages: tuple[str, ...] = ()

@@ -17,7 +17,9 @@ BACKENDS = "launcher.backends"
 
 @cache
 def installed(group: str) -> "dict[str, EntryPoint]":
-    from importlib.metadata import entry_points  # A local run of commands does without it, and starts a tenth sooner.
+    """The entry points of a group, by name."""
+    # Imported here because a local run of commands never gets here, and starts a tenth sooner without it.
+    from importlib.metadata import entry_points
 
     return {point.name: point for point in entry_points(group=group)}
 
@@ -27,6 +29,7 @@ def is_installed(group: str, name: str) -> bool:
 
 
 def load(group: str, name: str) -> Any:
+    """Imports and returns the object that an entry point names."""
     if (group, name) == (BACKENDS, "local"):
         return import_module(".backends.local", __package__).LocalBackend
     if name not in installed(group):
@@ -49,7 +52,8 @@ def load_lane(name: str) -> Lane[Any]:
 
 @cache
 def lane_versions(name: str) -> dict[str, str]:
-    from importlib.metadata import PackageNotFoundError, version
+    """The installed version of each package that the lane declares. Refuses if one is missing."""
+    from importlib.metadata import PackageNotFoundError, version  # Kept out of start-up, as in `installed`.
 
     try:
         return {package: version(package) for package in load_lane(name).packages}

@@ -1,12 +1,15 @@
-"""What the worker and a child tell each other."""
+"""The records that the launcher and a child process exchange as JSON files.
+
+The child is the process that runs or rehearses a lane. `lane.py` defines rehearsals and ladders.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import ClassVar
 
 from .hardware.device import Device
 from .lane import Shard
 
-# In the output folder.
+# Files that a child writes in its output folder.
 METRICS_FILE = "metrics.json"
 WARNINGS_FILE = "launch-warnings.txt"
 CURVES_FILE = "curves.jsonl"
@@ -15,9 +18,11 @@ TENSORBOARD_FOLDER = "tensorboard"
 
 @dataclass(frozen=True, kw_only=True)
 class LaneCall:
+    """Tells a child which lane to run, and how. Most fields become the lane's `Context`."""
+
     step: str
     lane: str
-    settings: dict[str, Any]
+    settings: dict[str, object]
     output: str
     progress_file: str
     attempt: int
@@ -25,70 +30,85 @@ class LaneCall:
     attention: str
     shard: Shard
     node: Shard
-    # The shards' outputs, if the call is to merge them.
+    # The shards' output folders, if the child is to merge them and not to run the lane.
     merges: tuple[str, ...]
     kernels: str = "xla"
-    # What a device can give, for settings that are "auto".
+    # The memory that one device has for arrays. Settings that are "auto" are chosen to fit it.
     memory_bytes: int | None = None
-    # The ladder's settings in an attempt that ran out of memory.
-    too_large: dict[str, Any] = field(default_factory=dict)
+    # The memory settings of an earlier attempt that ran out of memory. This attempt starts below them.
+    too_large: dict[str, object] = field(default_factory=dict)
     usage_file: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """Written as a lane starts, and again as it ends."""
+    """What a child reports about its use of memory. It is written as the lane starts, and again as it ends."""
 
-    # The ladder's settings in this attempt, and whether the ladder has lower ones.
-    rung: dict[str, Any] = field(default_factory=dict)
+    former_names: ClassVar = {"rung": "memory_settings"}
+
+    # The values that this attempt took from the lane's ladder, and whether the ladder has lower ones.
+    memory_settings: dict[str, object] = field(default_factory=dict)
     can_lower: bool = False
+    # The peak on the fullest device.
     device_mib: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckCall:
+    """Tells a child which step to rehearse for `launch check`, and for what hardware."""
+
     step: str
-    # By step: its own, and those of the lanes before it.
+    # Lane names and settings by step name, for this step and for the lane steps whose outputs lead to it.
     lanes: dict[str, str]
-    settings: dict[str, dict[str, Any]]
+    settings: dict[str, dict[str, object]]
     parallel: str
     attention: str
     kernels: str
     shard: Shard
-    # The card to compile for, with the major version of the CUDA compiler. With none it is CPU devices.
+    # The card to compile for, or None for CPU devices. `cuda` is the major version of the CUDA compiler.
     card: Device | None
     cuda: int
     device_count: int
     memory_bytes: int | None
-    # Given where only `Outcome.remedy` is wanted: the scratch memory that the task took on fewer cards.
+    # The scratch memory that the same task took on fewer cards. If set, only `Outcome.remedy` is worked out.
     known_scratch_bytes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    # Why it would fail, or why there is no telling.
+    """The result of one rehearsal for `launch check`."""
+
+    former_names: ClassVar = {"peak_step": "peak_function"}
+
+    # Why the task would fail.
     error: str | None = None
+    # Why the task cannot be checked.
     unknown: str | None = None
-    # An error that is not the compiler's may pass, as the hub's do, and is not cached.
+    # Whether the outcome may be cached. Errors other than the compiler's, such as a model hub's, may be temporary.
     is_lasting: bool = True
     peak_bytes: int = 0
-    peak_step: str | None = None
+    # The name of the compiled function in which the peak is reached.
+    peak_function: str | None = None
     flops: float = 0
     host_bytes: float = 0
     disk_bytes: float = 0
-    # For the settings that are "auto".
-    chosen: dict[str, Any] = field(default_factory=dict)
-    # If it does not fit: its arrays alone, the same at the foot of the ladder, and the changes with which it fits.
+    # The values picked for the settings that are "auto".
+    chosen: dict[str, object] = field(default_factory=dict)
+    # The rest is set only if the task does not fit. This is the peak of its arrays alone, without scratch memory.
     held_bytes: int = 0
+    # The same, at the lowest settings of the lane's ladder.
     least_bytes: int = 0
-    remedy: dict[str, Any] | None = None
+    # The changes of settings with which the task fits, if there are any.
+    remedy: dict[str, object] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
+    """The state of a task's progress bar."""
+
     label: str
     done: int
-    # Zero where it is not known.
+    # Zero if the total is not known.
     total: int
     # When the task expects to finish what `label` names, as a Unix time.
     ends: float | None

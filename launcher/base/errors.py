@@ -5,22 +5,23 @@ from collections.abc import Iterable
 
 
 class LaunchError(Exception):
-    """A bad spec or bad usage."""
+    """A mistake in a spec or on the command line."""
 
     exit_status = 2
 
 
 class Refusal(LaunchError):
-    """The spec is sound, and this target cannot run it."""
+    """The spec is valid, but the chosen hardware or software cannot run it."""
 
     exit_status = 3
 
 
+# The path to a value in a YAML document, as in ("steps", "train", "command").
 type Key = tuple[str, ...]
 
 
 class BadValue(LaunchError):
-    """A fault at one key of a document. Whoever knows the document adds the file and line."""
+    """A mistake at one key of a document. The code that read the document catches it and adds the file and line."""
 
     def __init__(self, key: Key, problem: str) -> None:
         super().__init__(f"{'.'.join(key)}: {problem}" if key else problem)
@@ -29,7 +30,7 @@ class BadValue(LaunchError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or else all of them."""
+    """A sentence that offers the choice nearest to a misspelt `word`, or lists all the choices if none is near."""
     by_folded = {choice.casefold(): choice for choice in choices}
     if nearest := difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.5):
         return f"Did you mean {by_folded[nearest[0]]!r}?"

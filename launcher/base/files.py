@@ -1,20 +1,21 @@
-"""The file operations that all state rests on: write-then-rename, and locks that die with their process."""
+"""Atomic writes and file locks. All of the launcher's stored state relies on these two."""
 
 import fcntl
 import json
 import os
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from .errors import LaunchError
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value))
 
 
 def write_text(path: Path, text: str) -> None:
-    # Processes on two machines can have one id.
+    """Writes a temporary file and renames it, so that a reader never sees half of the text."""
+    # The suffix is random because processes on two machines that share the folder can have the same process id.
     partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
     try:
         partial.write_text(text)
@@ -25,7 +26,10 @@ def write_text(path: Path, text: str) -> None:
 
 
 def flush_folder(folder: Path) -> None:
-    """Before a rename says that the folder is whole. A full network disk may report its error only here."""
+    """Forces every file in the folder to disk. Call it before the rename that marks the folder as complete.
+
+    A full network disk may report its error only at this point.
+    """
     for parent, _, names in folder.walk():
         for path in (parent / name for name in names):
             if path.is_file() and not path.is_symlink() and os.access(path, os.R_OK):
@@ -34,7 +38,10 @@ def flush_folder(folder: Path) -> None:
 
 
 def try_lock(path: Path, *, shared: bool = False, wait: bool = False) -> IO[bytes] | None:
-    """The open file holds the lock until every copy of it is closed. None if someone else holds it."""
+    """Locks `path` and returns the open file, or None if another process holds the lock.
+
+    The lock lasts until every copy of the file descriptor is closed, so a process that dies releases it.
+    """
     file = path.open("rb" if shared else "ab")
     try:
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))

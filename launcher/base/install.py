@@ -1,4 +1,4 @@
-"""The command that adds an extra to this very installation."""
+"""The shell command that adds an optional extra to the running installation of launch."""
 
 import json
 import shlex
@@ -7,18 +7,19 @@ from importlib.util import find_spec
 
 
 def install_line(extra: str) -> str:
-    """It names where launch came from, since an index may have another project of that name."""
+    """The command names the folder or URL that launch came from, as an index may have another `launch`."""
+    # Imported here to keep them out of start-up: only error messages need them.
     from importlib.metadata import distribution
     from urllib.parse import unquote, urlparse
 
     origin = json.loads(distribution("launch").read_text("direct_url.json") or "{}")
     url, vcs = origin.get("url"), origin.get("vcs_info")
     if origin.get("dir_info", {}).get("editable"):
-        wanted = ["-e", f"{unquote(urlparse(url).path)}[{extra}]"]
+        requirement = ["-e", f"{unquote(urlparse(url).path)}[{extra}]"]
     elif vcs:
-        wanted = [f"launch[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
+        requirement = [f"launch[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
     else:
-        wanted = [f"launch[{extra}] @ {url}" if url else f"launch[{extra}]"]
+        requirement = [f"launch[{extra}] @ {url}" if url else f"launch[{extra}]"]
     if find_spec("pip"):
-        return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
-    return shlex.join(["uv", "pip", "install", "--python", sys.executable, *wanted])
+        return shlex.join([sys.executable, "-m", "pip", "install", *requirement])
+    return shlex.join(["uv", "pip", "install", "--python", sys.executable, *requirement])

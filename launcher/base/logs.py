@@ -1,4 +1,4 @@
-"""Reading the end of a log, whatever its size and bytes."""
+"""Reading the end of a log, which may be huge and need not be valid UTF-8."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ _TAIL_BYTES = 64 * 1024
 
 
 def tail(path: Path, lines: int, start: int = 0) -> list[str]:
-    """The last lines from byte `start` on. Of a line that was redrawn with carriage returns, only its last state."""
+    """The last lines after byte `start`. A line redrawn with carriage returns is given in its final state."""
     try:
         with path.open("rb") as file:
             file.seek(max(start, path.stat().st_size - _TAIL_BYTES))

@@ -1,4 +1,4 @@
-"""Asking a vendor's program, which may be broken, or stuck in the driver."""
+"""Running a vendor's tool, such as nvidia-smi, which may be broken or may hang inside the driver."""
 
 import os
 import signal
@@ -12,22 +12,26 @@ from .errors import Refusal
 
 
 class ProbeError(Refusal):
-    """The probe failed, which says nothing about whether there is a GPU."""
+    """A tool failed, so it is not known whether the machine has a GPU."""
 
 
 @dataclass(frozen=True)
 class Answer:
+    """The exit status and output of a tool that ran to its end."""
+
     program: str
     status: int
     stdout: str
     stderr: str
 
     def says(self, *phrases: str) -> bool:
+        """Whether the output contains any of the phrases, ignoring case."""
         return any(phrase.lower() in f"{self.stdout}{self.stderr}".lower() for phrase in phrases)
 
     def checked(self) -> str:
+        """The standard output. Raises `ProbeError` if the tool failed."""
         if self.status != 0:
-            # The first line of a program's complaint, or the last of a traceback.
+            # The reason is on the first line of an error message, but on the last line of a Python traceback.
             lines = f"{self.stdout}{self.stderr}".strip().splitlines() or [""]
             reason = lines[-1 if self.says("Traceback") else 0]
             raise ProbeError(f"{self.program} exited with status {self.status}: {reason}")
@@ -35,7 +39,11 @@ class Answer:
 
 
 def ask(command: Sequence[str], environment: Mapping[str, str], timeout: float, name: str | None = None) -> Answer:
-    """Output goes to files, and a killed program is not waited for: one stuck in the kernel never ends."""
+    """Runs a tool and returns its answer. `name` is what error messages call it.
+
+    A process that is stuck in the kernel survives SIGKILL. So its output goes to files and not to pipes, and after the
+    timeout it is killed and given only a second to end.
+    """
     name = name or command[0]
     with tempfile.TemporaryFile("w+", errors="replace") as out, tempfile.TemporaryFile("w+", errors="replace") as err:
         try:
@@ -60,7 +68,7 @@ def ask(command: Sequence[str], environment: Mapping[str, str], timeout: float, 
 
 @contextmanager
 def reading(answer: Answer) -> Iterator[str]:
-    """Gives the output of a program that succeeded, and blames the program if the block cannot parse it."""
+    """Yields the output of a tool that succeeded. A parsing error in the block becomes a `ProbeError`."""
     try:
         yield answer.checked()
     except (ValueError, LookupError, TypeError, AttributeError):

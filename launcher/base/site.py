@@ -1,14 +1,14 @@
-"""The site file: what belongs to a place and not to a job."""
+"""The site file, which describes a place and not a job: its cards, prices, rules and backends."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from . import yaml_text
 from .errors import BadValue, Key, LaunchError, suggest
+from .typed import Plain
 
 VARIABLE = "LAUNCH_SITE"
 
@@ -16,23 +16,23 @@ _SECTIONS = ("cards", "prices", "rules", "sites")
 
 
 def find() -> Path | None:
+    """The file that LAUNCH_SITE names, or else the one in the working folder, or else the user's own."""
     if named := os.environ.get(VARIABLE):
         return Path(named).expanduser().absolute()
     config = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser()
-    return next(
-        (path.absolute() for path in (Path("launch-site.yaml"), config / "launch/site.yaml") if path.is_file()), None
-    )
+    candidates = (Path("launch-site.yaml"), config / "launch/site.yaml")
+    return next((path.absolute() for path in candidates if path.is_file()), None)
 
 
 @contextmanager
-def section(name: str) -> Iterator[Any]:
-    """The section as it was typed, or None. A `BadValue` from the block gets the file and line."""
+def section(name: str) -> Iterator[Plain]:
+    """Yields one section, unvalidated, or None. A `BadValue` raised in the block gets the file and line added."""
     path = find()
     data, lines = _read(path) if path else ({}, {})
     try:
-        for other in data:
-            if other not in _SECTIONS:
-                raise BadValue((other,), f"unknown key in a site file. {suggest(other, _SECTIONS)}")
+        for section_name in data:
+            if section_name not in _SECTIONS:
+                raise BadValue((section_name,), f"unknown key in a site file. {suggest(section_name, _SECTIONS)}")
         yield data.get(name)
     except BadValue as error:
         line = next((lines[key] for end in range(len(error.key), 0, -1) if (key := error.key[:end]) in lines), 1)
@@ -40,7 +40,7 @@ def section(name: str) -> Iterator[Any]:
 
 
 @cache
-def _read(path: Path) -> tuple[dict[str, Any], dict[Key, int]]:
+def _read(path: Path) -> tuple[dict[str, Plain], dict[Key, int]]:
     data, lines = yaml_text.read_file(path)
     if data is not None and not isinstance(data, dict):
         raise LaunchError(f"{path}: a site file is `key: value` pairs, with any of {', '.join(_SECTIONS)}.")

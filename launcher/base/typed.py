@@ -1,7 +1,9 @@
-"""Between plain data and frozen dataclasses, for specs, lane settings and records.
+"""Converts between plain data and frozen dataclasses, for specs, lane settings and stored records.
 
-Scalars may arrive as the text that was typed, and the field's type decides what that text means. A class with a
-`parse` method is written as text.
+A scalar may arrive as the text that the user typed, and the field's type decides what that text means. A class can
+change how it is converted. With a `parse` class method, it is read from text and written with `str`. With
+`takes_dotted_keys`, it reads `a.b: 1` as `a: {b: 1}`. With `former_names`, it reads records that were stored before a
+field was renamed.
 """
 
 import math
@@ -17,19 +19,25 @@ from typing import Any, Literal, TypeAliasType, Union, get_args, get_origin, get
 
 from .errors import BadValue, Key, suggest
 
-# `${output:STEP}` stays in a value as written until the worker knows the folder.
+# The start of a reference to a step's output. It stays in the value until the worker knows the folder.
 OUTPUT_PREFIX = "${output:"
 
-_PLAIN = {str, int, float, bool, NoneType}
+# What YAML and JSON can hold.
+type Plain = str | int | float | bool | list[Plain] | dict[str, Plain] | None
+
+_SCALAR_TYPES = {str, int, float, bool, NoneType}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 def structure[T](kind: type[T], value: object, key: Key = ()) -> T:
-    return _convert(kind, value, key)
+    """Validates plain data and builds a `kind` from it. `key` is where the data is in its document, for errors."""
+    result: T = _structure(kind, value, key)
+    return result
 
 
 def unstructure(value: Any) -> Any:
-    if type(value) in _PLAIN:
+    """The reverse of `structure`. A dataclass becomes a dict, unless it has a `parse` method and so becomes text."""
+    if type(value) in _SCALAR_TYPES:
         return value
     if isinstance(value, Enum):
         return value.value
@@ -38,7 +46,7 @@ def unstructure(value: Any) -> Any:
     if isinstance(value, Path) or hasattr(value, "parse"):
         return str(value)
     if is_dataclass(value):
-        kind: Any = type(value)
+        kind: type = type(value)
         return {name: unstructure(getattr(value, name)) for name in _field_names(kind)}
     if isinstance(value, Mapping):
         return {name: unstructure(item) for name, item in value.items()}
@@ -46,36 +54,37 @@ def unstructure(value: Any) -> Any:
 
 
 @cache
-def _field_names(kind: Any) -> list[str]:
+def _field_names(kind: type) -> list[str]:
     return [field.name for field in fields(kind)]
 
 
-def type_name(kind: Any) -> str:
-    kind = _unalias(kind)
+def type_name(annotation: object) -> str:
+    """How a setting's type is described to users."""
+    kind = _unalias(annotation)
     if get_origin(kind) in (Union, UnionType):
         return " or ".join(type_name(option) for option in get_args(kind) if option is not NoneType)
     if get_origin(kind) in (tuple, list):
         return "list"
     if get_origin(kind) is Literal:
         return " or ".join(map(str, get_args(kind)))
-    return {str: "text", Path: "path", float: "number", int: "integer"}.get(kind) or kind.__name__
+    return {str: "text", Path: "path", float: "number", int: "integer"}.get(kind) or str(kind.__name__)
 
 
 @cache
-def typed_fields(kind: Any) -> dict[str, tuple[Field, Any]]:
+def typed_fields(kind: type) -> dict[str, tuple[Field[object], object]]:
+    """Each field of a dataclass with its resolved annotation, by name."""
     hints = get_type_hints(kind)
     return {field.name: (field, hints[field.name]) for field in fields(kind)}
 
 
-def _unalias(kind: Any) -> Any:
+def _unalias(kind: object) -> Any:
     return _unalias(kind.__value__) if isinstance(kind, TypeAliasType) else kind
 
 
-def _convert(kind: Any, value: Any, key: Key) -> Any:
+def _structure(kind: Any, value: object, key: Key) -> Any:
     if kind is str and type(value) is str and "\0" not in value:
         return value
-    kind = _unalias(kind)
-    if kind is Any:
+    if kind is Plain or (kind := _unalias(kind)) is Any or kind is object:
         return value
     origin, arguments = (None, ()) if type(kind) is type else (get_origin(kind), get_args(kind))
     if origin in (Union, UnionType):
@@ -83,10 +92,10 @@ def _convert(kind: Any, value: Any, key: Key) -> Any:
     if origin in (tuple, list):
         if not isinstance(value, list | tuple):
             raise BadValue(key, f"expected a list, as in [a, b], and got {_describe(value)}.")
-        return origin(_convert(arguments[0], item, (*key, str(index))) for index, item in enumerate(value))
+        return origin(_structure(arguments[0], item, (*key, str(index))) for index, item in enumerate(value))
     if origin in (dict, Mapping):
-        return {name: _convert(arguments[1], item, (*key, name)) for name, item in _mapping(value, key).items()}
-    if is_dataclass(kind) and not hasattr(kind, "parse"):
+        return {name: _structure(arguments[1], item, (*key, name)) for name, item in _mapping(value, key).items()}
+    if isinstance(kind, type) and is_dataclass(kind) and not hasattr(kind, "parse"):
         return _dataclass(kind, _mapping(value, key), key)
     if value is None or isinstance(value, Mapping | list | tuple):
         raise BadValue(key, f"expected one value and got {_describe(value)}. Put it in quotes if it is meant as text.")
@@ -96,49 +105,49 @@ def _convert(kind: Any, value: Any, key: Key) -> Any:
         raise BadValue(key, str(error)) from None
 
 
-def _union(options: tuple[Any, ...], value: Any, key: Key) -> Any:
-    """The first option that takes the value. So `Path | str` is a path if there is one of that name."""
+def _union(options: tuple[object, ...], value: object, key: Key) -> object:
+    """Uses the first option that accepts the value. So `Path | str` gives a path if such a file exists."""
     if value is None and NoneType in options:
         return None
     *earlier, last = (option for option in options if option is not NoneType)
     for option in earlier:
         with suppress(BadValue):
-            return _convert(option, value, key)
-    return _convert(last, value, key)
+            return _structure(option, value, key)
+    return _structure(last, value, key)
 
 
-def _mapping(value: Any, key: Key) -> Mapping[str, Any]:
+def _mapping(value: object, key: Key) -> Mapping[str, object]:
     if value is not None and not isinstance(value, Mapping):
         raise BadValue(key, f"expected `key: value` pairs and got {_describe(value)}.")
     return value or {}
 
 
-def _dataclass(kind: Any, given: Mapping[str, Any], key: Key) -> Any:
-    known = typed_fields(kind)
+def _dataclass(kind: type, mapping: Mapping[str, object], key: Key) -> object:
+    known_fields, former_names = typed_fields(kind), getattr(kind, "former_names", {})
     values = {}
-    for name, item in (_nested(given, key) if hasattr(kind, "takes_dotted_keys") else given).items():
-        if name not in known:
-            raise BadValue((*key, name), f"unknown key. {suggest(name, known)}")
-        field, field_type = known[name]
-        values[name] = _convert(field_type, item, (*key, name))
+    for stored_name, item in (_nested(mapping, key) if hasattr(kind, "takes_dotted_keys") else mapping).items():
+        if (name := former_names.get(stored_name, stored_name)) not in known_fields:
+            raise BadValue((*key, name), f"unknown key. {suggest(name, known_fields)}")
+        field, field_type = known_fields[name]
+        values[name] = _structure(field_type, item, (*key, name))
         _check_bounds(values[name], field.metadata, (*key, name))
-    for name, (field, _) in known.items():
+    for name, (field, _) in known_fields.items():
         if name not in values and field.default is MISSING and field.default_factory is MISSING:
-            raise BadValue(
-                (*key, name), f"this key is required. Add it: {field.metadata.get('help', 'it has no default')}."
-            )
+            meaning = field.metadata.get("help", "it has no default")
+            raise BadValue((*key, name), f"this key is required. Add it: {meaning}.")
     return kind(**values)
 
 
-def _nested(given: Mapping[str, Any], key: Key) -> dict[str, dict[str, Any]]:
-    nested: dict[str, dict[str, Any]] = {}
-    for name, item in given.items():
+def _nested(mapping: Mapping[str, object], key: Key) -> dict[str, dict[str, object]]:
+    """Turns `{"a.b": 1}` into `{"a": {"b": 1}}`."""
+    nested: dict[str, dict[str, object]] = {}
+    for name, item in mapping.items():
         outer, _, inner = name.partition(".")
         nested.setdefault(outer, {}).update({inner: item} if inner else _mapping(item, (*key, name)))
     return nested
 
 
-def _check_bounds(value: Any, metadata: Mapping[str, Any], key: Key) -> None:
+def _check_bounds(value: object, metadata: Mapping[str, float | None], key: Key) -> None:
     minimum, maximum = metadata.get("minimum"), metadata.get("maximum")
     if not isinstance(value, int | float):
         return
@@ -148,7 +157,7 @@ def _check_bounds(value: Any, metadata: Mapping[str, Any], key: Key) -> None:
         raise BadValue(key, f"{value} is too large. Use {maximum} or less.")
 
 
-def _scalar(kind: Any, text: str) -> Any:
+def _scalar(kind: Any, text: str) -> object:
     if kind is str:
         if "\0" in text:
             raise ValueError("text cannot hold a NUL character. Remove it.")
@@ -170,7 +179,7 @@ def _scalar(kind: Any, text: str) -> Any:
     raise ValueError(f"{text!r} is not a choice. {suggest(text, choices)}")
 
 
-def _number(kind: type, text: str) -> int | float:
+def _number(kind: type[int | float], text: str) -> int | float:
     with suppress(InvalidOperation, ValueError):
         number = Decimal(text)
         if math.isfinite(number) and (kind is float or number == number.to_integral_value()):

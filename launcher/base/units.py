@@ -1,4 +1,4 @@
-"""Durations and sizes, in Slurm's spellings and in people's."""
+"""Durations and sizes, written as Slurm writes them (1:30:00) or as people do (1h30m)."""
 
 import math
 import re
@@ -6,19 +6,15 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Self
 
-# Bytes of shared memory that a kernel may opt in to.
+# The most shared memory, in bytes, that a GPU kernel can request, by the name of a generation of cards.
 SHARED_MEMORY_TIERS = {"ada": 101376, "default": 102400, "ampere": 166912, "hopper": 232448}
 
 _NUMBER = r"\d{1,12}(?:\.\d+)?"
 _SECONDS = {
-    spelling: seconds
-    for seconds, spellings in {
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hrs hour hours",
-        86400: "d day days",
-    }.items()
-    for spelling in spellings.split()
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
 }
 
 
@@ -70,6 +66,8 @@ class Size:
 
 @dataclass(frozen=True)
 class SharedMemory:
+    """A limit on a GPU kernel's shared memory, written in bytes or as a name in `SHARED_MEMORY_TIERS`."""
+
     bytes: int
 
     @classmethod

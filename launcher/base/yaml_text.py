@@ -1,27 +1,31 @@
-"""Reading YAML without letting it change a value.
+"""Reads YAML without YAML's own guesses about types.
 
 YAML would read `1:30:00` as 5400, `3.10` as 3.1 and `off` as false. Here a scalar becomes a number only if the number
-prints as it was typed. The rest stays text, until the schema says what it is.
+prints exactly as it was typed. Everything else stays text until the schema says what type it has.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from .errors import Key, LaunchError
+from .typed import Plain
 
-_MOST_BYTES = 4 * 2**20
-_MOST_VALUES = 200_000
-_MOST_DEPTH = 32
+_MAX_BYTES = 4 * 2**20
+_MAX_VALUES = 200_000
+_MAX_DEPTH = 32
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# A Markdown fence, or a Unicode space in a line's indentation or after a key.
+_PASTE_ARTIFACT = r"^[ \t]*(```|[\xa0\u2000-\u200b\u202f\u3000])|^[ \t-]*[\w.-]+:[\xa0\u202f\u3000]"
 
 
-def scalar(text: str) -> Any:
+def scalar(text: str) -> Plain:
+    """What an unquoted scalar means: None, a number that prints as it was typed, or the text itself."""
     if text in ("", "~", "null", "Null", "NULL"):
         return None
     if re.fullmatch(r"-?\d+(\.\d+)?", text):
@@ -32,29 +36,27 @@ def scalar(text: str) -> Any:
     return text
 
 
-def read_file(path: Path) -> tuple[Any, dict[Key, int]]:
+def read_file(path: Path) -> tuple[Plain, dict[Key, int]]:
+    """As `read_text`, for a file in UTF-8 or UTF-16, with or without a byte order mark."""
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise LaunchError(f"{path}: cannot read the file: {error.strerror}.") from None
-    if len(data) > _MOST_BYTES:
-        raise LaunchError(f"{path}: a YAML file may be at most {_MOST_BYTES // 2**20} MiB. Is this the right file?")
-    has_mark = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8-sig")
+    if len(data) > _MAX_BYTES:
+        raise LaunchError(f"{path}: a YAML file may be at most {_MAX_BYTES // 2**20} MiB. Is this the right file?")
     try:
-        text = data.decode("utf-16" if has_mark else unmarked)
+        # YAML and JSON tell encodings apart in the same way. PyYAML would not recognize UTF-16 that has no mark.
+        text = data.decode(json.detect_encoding(data))
     except UnicodeError:
         raise LaunchError(f"{path}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     return read_text(text, str(path))
 
 
-def read_text(text: str, name: str) -> tuple[Any, dict[Key, int]]:
-    """The document, and the line of each key in it."""
-    if slip := re.search(
-        r"^[ \t]*(```|[\xa0\u2000-\u200b\u202f\u3000])|^[ \t-]*[\w.-]+:[\xa0\u202f\u3000]", text, re.M
-    ):
-        _check_not_pasted(text, name, slip)
+def read_text(text: str, name: str) -> tuple[Plain, dict[Key, int]]:
+    """The document, and the line number of each key in it. `name` is what error messages call the text."""
+    if artifact := re.search(_PASTE_ARTIFACT, text, re.M):
+        _refuse_paste_artifact(text, name, artifact)
     try:
         reader = _Reader(name, yaml.parse(text, _LOADER))
         return reader.document(), reader.lines
@@ -65,37 +67,40 @@ def read_text(text: str, name: str) -> tuple[Any, dict[Key, int]]:
         hint += ' Inside [...] or {...}, put "${...}" in quotes.' if "${" in line else ""
         raise LaunchError(f"{name}:{number + 1}: this is not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, UnicodeError):
-        raise LaunchError(
-            f"{name}: this holds control characters, which YAML forbids. Save it as plain text."
-        ) from None
+        problem = "this holds control characters, which YAML forbids. Save it as plain text."
+        raise LaunchError(f"{name}: {problem}") from None
 
 
-def _check_not_pasted(text: str, name: str, slip: re.Match[str]) -> None:
-    """What comes along when a spec is copied from a page. Inside a block or quoted text it is only text."""
+def _refuse_paste_artifact(text: str, name: str, artifact: re.Match[str]) -> None:
+    """Refuses what came along when a spec was copied from a web page, unless it is in a block or quoted string."""
     with suppress(yaml.YAMLError):
         for token in yaml.scan(text, yaml.SafeLoader):
-            if getattr(token, "style", None) and token.start_mark.index < slip.end() <= token.end_mark.index:
+            if getattr(token, "style", None) and token.start_mark.index < artifact.end() <= token.end_mark.index:
                 return
-    line = text.count("\n", 0, slip.end()) + 1
-    if slip[1] == "```":
+    line = text.count("\n", 0, artifact.end()) + 1
+    if artifact[1] == "```":
         raise LaunchError(f"{name}:{line}: this is a Markdown fence, and not YAML. Remove the lines with ```.")
-    raise LaunchError(f"{name}:{line}: this has U+{ord(slip[0][-1]):04X}, which looks like a space. Type a plain one.")
+    raise LaunchError(
+        f"{name}:{line}: this has U+{ord(artifact[0][-1]):04X}, which looks like a space. Type a plain one."
+    )
 
 
-def _line(event: Any) -> int:
-    return event.start_mark.line + 1
+def _line(event: yaml.Event) -> int:
+    return event.start_mark.line + 1 if event.start_mark else 1
 
 
 @dataclass
 class _Reader:
-    name: str
-    events: Iterator[Any]
-    lines: dict[Key, int] = field(default_factory=dict)
-    # With each anchored value, how many values it holds, so that aliases count towards the limit.
-    anchors: dict[str, tuple[Any, int]] = field(default_factory=dict)
-    count: int = 0
+    """Builds plain data from PyYAML's parser events, and records the line of each key."""
 
-    def document(self) -> Any:
+    name: str
+    events: Iterator[yaml.Event]
+    lines: dict[Key, int] = field(default_factory=dict)
+    # Each anchor's value, and the number of values inside it, so that aliases count towards the limit.
+    anchors: dict[str, tuple[Plain, int]] = field(default_factory=dict)
+    value_count: int = 0
+
+    def document(self) -> Plain:
         documents = []
         for event in self.events:
             if isinstance(event, yaml.DocumentStartEvent):
@@ -106,22 +111,23 @@ class _Reader:
                     raise self._error(event, "the file must be one document. Remove this `---`.")
         return documents[0] if documents else None
 
-    def _error(self, event: Any, problem: str) -> LaunchError:
+    def _error(self, event: yaml.Event, problem: str) -> LaunchError:
         return LaunchError(f"{self.name}:{_line(event)}: {problem}")
 
-    def _value(self, event: Any, key: Key) -> Any:
-        before = self.count
-        self.count += 1
-        if self.count > _MOST_VALUES or len(key) > _MOST_DEPTH:
-            raise self._error(event, f"a file may hold {_MOST_VALUES} values, nested {_MOST_DEPTH} deep. Split it up.")
+    def _value(self, event: yaml.Event, key: Key) -> Plain:
+        count_before = self.value_count
+        self.value_count += 1
+        if self.value_count > _MAX_VALUES or len(key) > _MAX_DEPTH:
+            raise self._error(event, f"a file may hold {_MAX_VALUES} values, nested {_MAX_DEPTH} deep. Split it up.")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise self._error(event, f"*{event.anchor} has no &{event.anchor} before it. Quote it if it is text.")
             value, size = self.anchors[event.anchor]
-            self.count += size
-            if self.count > _MOST_VALUES:
-                raise self._error(event, f"the aliases expand to more than {_MOST_VALUES} values. Use fewer.")
+            self.value_count += size
+            if self.value_count > _MAX_VALUES:
+                raise self._error(event, f"the aliases expand to more than {_MAX_VALUES} values. Use fewer.")
             return value
+        assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
         if event.tag and event.tag.rpartition(":")[2] not in ("str", "int", "float", "bool"):
             raise self._error(event, f"YAML tags such as {event.tag} are not supported. Quote the value if it is text.")
         if isinstance(event, yaml.ScalarEvent):
@@ -133,11 +139,11 @@ class _Reader:
         else:
             value = self._mapping(key)
         if event.anchor:
-            self.anchors[event.anchor] = (value, self.count - before)
+            self.anchors[event.anchor] = (value, self.value_count - count_before)
         return value
 
-    def _mapping(self, key: Key) -> dict[str, Any]:
-        mapping: dict[str, Any] = {}
+    def _mapping(self, key: Key) -> dict[str, Plain]:
+        mapping: dict[str, Plain] = {}
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise self._error(event, "a key must be plain text. Quote the value if it starts with a brace.")

@@ -1,4 +1,4 @@
-"""How long a task will take: as long as the same one did, or else by its operations."""
+"""Estimates how long a task will take, from past runs of the same task or else from its count of operations."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,9 +18,9 @@ PAST_RUNS = "past runs"
 ROUGH = "rough"
 
 _RUNS_READ = 50
-# To start, load and compile.
+# What any task takes to start, load its inputs and compile.
 _FIXED_SECONDS = 40
-_SHARE_OF_PEAK = 0.35
+_FRACTION_OF_PEAK_FLOPS = 0.35
 _CPU_FLOPS = 4e10
 
 
@@ -31,26 +31,30 @@ class Timing:
 
 
 def _hardware(task: Task, target: Target) -> tuple[object, ...]:
+    """A key that is equal for tasks that run on the same kind and layout of hardware."""
     cards = tuple(card_id(card) or card.name for card in target.real_cards)
     return cards, target.on_gpu, task.options.resources.nodes, task.options.resources.parallel
 
 
 def _identities(tasks: Mapping[str, Task]) -> dict[str, str]:
-    """By task id, what it computes, whatever the steps are called."""
-    found: dict[str, str] = {}
+    """By task id, a digest of what the task computes. It does not depend on the names of the steps."""
+    identities: dict[str, str] = {}
     for task in tasks.values():
-        before = {step: found[task_id] for step, task_id in task.inputs.items()}
-        share = task.shard.count if task.shard else len(task.merges) and "merge"
-        found[task.id] = digest_of([task.lane, fill_outputs([task.settings, task.command], before), share])
-    return found
+        inputs = {step: identities[task_id] for step, task_id in task.inputs.items()}
+        sharding = task.shard.count if task.shard else len(task.merges) and "merge"
+        identities[task.id] = digest_of([task.lane, fill_outputs([task.settings, task.command], inputs), sharding])
+    return identities
 
 
 class History:
+    """The times that tasks took in the most recent runs."""
+
     def __init__(self, home: Home, tasks: Mapping[str, Task]) -> None:
         self._identities = _identities(tasks)
+        # By a task's identity and hardware.
         self._seconds: dict[object, list[float]] = {}
-        # Each task's operations and seconds, by lane.
-        self._work: dict[object, list[tuple[float, float]]] = {}
+        # By lane and hardware.
+        self._flops_and_seconds: dict[object, list[tuple[float, float]]] = {}
         for run_id in run_ids(home)[-_RUNS_READ:]:
             with suppress(LaunchError, OSError):
                 self._read(Run(home, run_id))
@@ -65,7 +69,7 @@ class History:
                 hardware = _hardware(task, status.plan.target)
                 self._seconds.setdefault((identities[task.id], hardware), []).append(status.seconds)
                 if flops := run.record.flops.get(task.id):
-                    self._work.setdefault((task.lane, hardware), []).append((flops, status.seconds))
+                    self._flops_and_seconds.setdefault((task.lane, hardware), []).append((flops, status.seconds))
 
     def timing(self, task: Task, target: Target, flops: float | None) -> Timing | None:
         hardware = _hardware(task, target)
@@ -73,15 +77,15 @@ class History:
             return Timing(median(seconds), PAST_RUNS)
         if flops is None:
             return None
-        done, taken = max(self._work.get((task.lane, hardware), [(0, 0)]))
-        # A short run says little about the rate.
-        if taken > 2 * _FIXED_SECONDS:
-            return Timing(_FIXED_SECONDS + (taken - _FIXED_SECONDS) * flops / done, PAST_RUNS)
+        past_flops, past_seconds = max(self._flops_and_seconds.get((task.lane, hardware), [(0, 0)]))
+        # A short task is mostly start-up, and says little about the rate.
+        if past_seconds > 2 * _FIXED_SECONDS:
+            return Timing(_FIXED_SECONDS + (past_seconds - _FIXED_SECONDS) * flops / past_flops, PAST_RUNS)
         resources = task.options.resources
         rate = _CPU_FLOPS * (resources.cpus or 1)
         if target.on_gpu:
             peaks = [card.tflops for device in target.cards[:1] for card in find_cards(device.name) if card.tflops]
             if not peaks:
                 return None
-            rate = _SHARE_OF_PEAK * peaks[0] * 1e12 * target.device_count * resources.nodes
+            rate = _FRACTION_OF_PEAK_FLOPS * peaks[0] * 1e12 * target.device_count * resources.nodes
         return Timing(_FIXED_SECONDS + flops / rate, ROUGH)

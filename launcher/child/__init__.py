@@ -1,1 +1,1 @@
-"""Runs or rehearses a lane, inside the process of the job. No other part of the launcher loads JAX."""
+"""Runs or rehearses a lane, inside the job's own process. No other part of the launcher loads JAX."""

@@ -1,4 +1,7 @@
-"""Runs one lane. The rewrites are already waiting in `hooks`, so nothing here imports JAX or lalamo."""
+"""Runs one lane: `python -m launcher.child CALL`, where CALL is a file that holds a `LaneCall`.
+
+This module does not import JAX or lalamo. The lane does, and `hooks` applies the rewrites at that moment.
+"""
 
 import json
 import sys
@@ -17,49 +20,55 @@ from ..plugins import load_lane
 from ..protocol import METRICS_FILE, WARNINGS_FILE, LaneCall, Progress, Usage
 from .collector import spare_old_objects
 from .curves import CurveWriter
-from .fitting import AUTO, Fitting, bottom, ladder_of
+from .ladder import AUTO, LadderSearch, ladder_of, lowest
 
 _SECONDS_BETWEEN_WRITES = 0.2
 
 
 class _ProgressFile:
+    """A lane's `Context.progress`. Writes the progress and its expected end to a file, a few times a second."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._label: str | None = None
-        self._written = 0.0
+        self._written_at = 0.0
         self._first_done = 0
         self._baseline: tuple[float, int] | None = None
 
     def __call__(self, label: str, done: int, total: int) -> None:
         now, ends = time.time(), None
         if label != self._label:
-            self._label, self._first_done, self._baseline, self._written = label, done, None, 0.0
+            self._label, self._first_done, self._baseline, self._written_at = label, done, None, 0.0
         elif self._baseline is None and done > self._first_done:
-            # The first step includes compilation, so the rate is measured from its end.
+            # The first item's time includes compilation, so the rate is measured from when it ends.
             self._baseline = now, done
         elif self._baseline is not None and total and done > self._baseline[1]:
             since, done_then = self._baseline
             ends = now + (now - since) / (done - done_then) * (total - done)
-        if now - self._written >= _SECONDS_BETWEEN_WRITES or done == total:
+        if now - self._written_at >= _SECONDS_BETWEEN_WRITES or done == total:
             write_json(self._path, unstructure(Progress(label=label, done=int(done), total=int(total), ends=ends)))
-            self._written = now
+            self._written_at = now
 
 
-def _fitted(lane: Lane[Any], settings: Any, context: Context, call: LaneCall) -> tuple[Any, Usage]:
+def _fit_to_memory(lane: Lane[Any], settings: Any, context: Context, call: LaneCall) -> tuple[object, Usage]:
+    """The settings with a value from the lane's ladder for each memory setting, and a record of those values."""
     ladder = ladder_of(lane, settings, call.too_large)
-    fitting = Fitting(lane=lane, settings=settings, context=context, devices=lambda: import_module("jax").devices())
-    if fitting.has_choice(ladder):
+    # JAX is imported only if a rehearsal asks for the devices: a lane need not use it at all.
+    search = LadderSearch(lane=lane, settings=settings, context=context, devices=lambda: import_module("jax").devices())
+    if search.has_choice(ladder):
         context.progress("fitting the memory", 0, 0)
-    rung = fitting.chosen(ladder)
-    described = ", ".join(f"{name}={value}" for name, value in rung.items())
+    memory_settings = search.choose(ladder)
+    described = ", ".join(f"{name}={value}" for name, value in memory_settings.items())
     if call.too_large:
         context.warn(f"it ran out of memory, and went on with {described}.")
-    elif any(getattr(settings, name) == AUTO for name in rung):
+    elif any(getattr(settings, name) == AUTO for name in memory_settings):
         print(f"chose {described}")
-    return replace(settings, **rung), Usage(rung=rung, can_lower=rung != bottom(ladder))
+    usage = Usage(memory_settings=memory_settings, can_lower=memory_settings != lowest(ladder))
+    return replace(settings, **memory_settings), usage
 
 
 def _device_peak_mib() -> int | None:
+    """The peak memory of the fullest device, or None if the lane never started JAX or it keeps no count."""
     bridge = sys.modules.get("jax._src.xla_bridge")
     if bridge is None or not bridge.backends_are_initialized():
         return None
@@ -68,7 +77,8 @@ def _device_peak_mib() -> int | None:
 
 
 def run_lane(call: LaneCall) -> int:
-    output, is_first = Path(call.output), call.node.index == 0
+    """Runs the lane, or merges its shards, and returns the exit status. Only the first node writes results."""
+    output, is_first_node = Path(call.output), call.node.index == 0
 
     def warn(message: str) -> None:
         print(f"warning: {message}", file=sys.stderr)
@@ -76,7 +86,7 @@ def run_lane(call: LaneCall) -> int:
             print(" ".join(message.split()), file=file)
 
     def record(usage: Usage) -> None:
-        if is_first and call.usage_file:
+        if is_first_node and call.usage_file:
             write_json(Path(call.usage_file), unstructure(usage))
 
     context = Context(
@@ -91,7 +101,7 @@ def run_lane(call: LaneCall) -> int:
         warn=lambda _: None,
     )
     curves = CurveWriter(output)
-    if is_first:
+    if is_first_node:
         context = replace(context, progress=_ProgressFile(Path(call.progress_file)), warn=warn, log=curves)
     lane, key = load_lane(call.lane), ("steps", call.step, "with")
     try:
@@ -100,7 +110,7 @@ def run_lane(call: LaneCall) -> int:
             assert lane.merge is not None
             metrics = lane.merge(settings, [Path(folder) for folder in call.merges], context)
         else:
-            settings, usage = _fitted(lane, settings, context, call)
+            settings, usage = _fit_to_memory(lane, settings, context, call)
             record(usage)
             metrics = lane.run(settings, context)
             record(replace(usage, device_mib=_device_peak_mib()))
@@ -112,7 +122,7 @@ def run_lane(call: LaneCall) -> int:
         return 1
     finally:
         curves.close()
-    if is_first:
+    if is_first_node:
         (output / METRICS_FILE).write_text(json.dumps(dict(metrics or {}), default=float))
     return 0
 

@@ -1,13 +1,13 @@
-"""Devices that XLA can compile for, and that are not here."""
+"""JAX devices for a card that this machine does not have, so that XLA can compile for it."""
 
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
-from typing import Any
 
 from ..hardware.device import Device
 
-# The figures that the catalog lacks steer XLA's cost model, and not what compiles.
-_TARGET = """
+# XLA's description of a card. The figures that the catalog lacks affect only XLA's cost model, not what compiles.
+_TARGET_CONFIG = """
 platform_name: "CUDA"
 device_description_str: "{name}"
 dnn_version_info {{ major: 9 minor: 12 }}
@@ -36,10 +36,10 @@ gpu_device_info {{
 """
 
 
-def _target(card: Device, cuda: int) -> str:
+def _target_config(card: Device, cuda: int) -> str:
     major, minor = card.capability or (0, 0)
     multiprocessors, shared = card.multiprocessors or 108, card.shared_memory or 49152
-    return _TARGET.format(
+    return _TARGET_CONFIG.format(
         name="".join(letter for letter in card.name if letter.isascii() and (letter.isalnum() or letter in " -")),
         cuda=cuda,
         major=major,
@@ -56,16 +56,18 @@ def _target(card: Device, cuda: int) -> str:
 
 
 @cache
-def absent_devices(card: Device, count: int, cuda: int) -> list[Any]:
-    """Libraries choose their kernels by asking JAX for its GPUs, so from now on it answers with these."""
+def absent_devices(card: Device, count: int, cuda: int) -> Sequence[object]:
+    """Returns `count` compile-only devices. `cuda` is the major version of the CUDA compiler.
+
+    Libraries choose their kernels by asking JAX for its GPUs, so JAX is patched to answer with these from now on.
+    """
+    # JAX is imported only now, after the lane has imported its own libraries.
     jax, topologies = import_module("jax"), import_module("jax.experimental.topologies")
-    topology = topologies.get_topology_desc("card", "cuda", target_config=_target(card, cuda), topology=f"1x1x{count}")
-    present = jax.devices
-
-    def devices(backend: Any = None) -> list[Any]:
-        return topology.devices if backend in ("gpu", "cuda") else present(backend)
-
-    vars(jax)["devices"] = devices
-    # Mosaic GPU would lower every kernel for Hopper.
-    vars(import_module("jax.extend.backend"))["get_default_device"] = lambda: topology.devices[0]
-    return topology.devices
+    config = _target_config(card, cuda)
+    topology = topologies.get_topology_desc("card", "cuda", target_config=config, topology=f"1x1x{count}")
+    absent: Sequence[object] = topology.devices
+    real_devices = jax.devices
+    vars(jax)["devices"] = lambda backend=None: absent if backend in ("gpu", "cuda") else real_devices(backend)
+    # Without this, Mosaic GPU would lower every kernel for Hopper.
+    vars(import_module("jax.extend.backend"))["get_default_device"] = lambda: absent[0]
+    return absent

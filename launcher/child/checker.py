@@ -1,12 +1,15 @@
-"""Rehearses lanes for `launch check`: `checker CALL...`. Each outcome is written beside its call, as `.out`."""
+"""Rehearses lanes for `launch check`: `python -m launcher.child.checker CALL...`.
+
+Each CALL is a file that holds a `CheckCall`. Its `Outcome` is written beside it, with the suffix `.out`.
+"""
 
 import json
 import sys
 import traceback
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from ..base.errors import BadValue
 from ..base.files import write_json
@@ -17,19 +20,18 @@ from ..protocol import CheckCall, Outcome
 from ..spec.schema import referenced_steps
 from .absent_card import absent_devices
 from .collector import spare_old_objects
-from .fitting import AUTO, Fitting, bottom, ladder_of, top
+from .ladder import AUTO, LadderSearch, MemorySettings, highest, ladder_of, lowest
 from .rehearsal import CompileError
 
 
-def _fitting(call: CheckCall) -> Fitting:
-    def settings_of(step: str) -> Any:
+def _ladder_search(call: CheckCall) -> LadderSearch:
+    def settings_of(step: str) -> object:
         lane = call.lanes.get(step)
         return lane and structure(load_lane(lane).settings, call.settings[step], ("steps", step, "with"))
 
-    def devices() -> Any:
-        if call.card is None:
-            return import_module("jax").devices()
-        return absent_devices(call.card, call.device_count, call.cuda)
+    def devices() -> Sequence[object]:
+        # JAX is imported only now, after the lane has imported its own libraries.
+        return absent_devices(call.card, call.device_count, call.cuda) if call.card else import_module("jax").devices()
 
     context = Context(
         output=Path("/nonexistent"),
@@ -39,7 +41,7 @@ def _fitting(call: CheckCall) -> Fitting:
         kernels=call.kernels,
         memory_bytes=call.memory_bytes,
     )
-    return Fitting(
+    return LadderSearch(
         lane=load_lane(call.lanes[call.step]),
         settings=settings_of(call.step),
         context=context,
@@ -50,33 +52,36 @@ def _fitting(call: CheckCall) -> Fitting:
 
 
 def _rehearse(call: CheckCall) -> Outcome:
-    fitting = _fitting(call)
-    ladder = ladder_of(fitting.lane, fitting.settings, {})
+    search = _ladder_search(call)
+    ladder = ladder_of(search.lane, search.settings, {})
     if call.known_scratch_bytes is not None:
-        found = fitting.first_that_fits(ladder, call.known_scratch_bytes)
-        return Outcome(remedy=found and _changes(found, top(ladder)))
-    rung = fitting.chosen(ladder)
-    rehearsal = fitting.rehearse(rung)
+        lowered = search.first_that_fits(ladder, call.known_scratch_bytes)
+        return Outcome(remedy=lowered and _changes(lowered, highest(ladder)))
+    memory_settings = search.choose(ladder)
+    rehearsal = search.rehearse(memory_settings)
     outcome = Outcome(
         peak_bytes=rehearsal.peak_bytes,
-        peak_step=rehearsal.peak_step,
+        peak_function=rehearsal.peak_function,
         flops=rehearsal.flops,
         host_bytes=rehearsal.host_bytes,
         disk_bytes=rehearsal.disk_bytes,
-        chosen={name: value for name, value in rung.items() if getattr(fitting.settings, name) == AUTO},
+        chosen={name: value for name, value in memory_settings.items() if getattr(search.settings, name) == AUTO},
     )
-    if fitting.fits(rung):
+    if search.fits(memory_settings):
         return outcome
-    found = fitting.first_that_fits(ladder)
-    held, least = (fitting.rehearse(each, compiles=False).peak_bytes for each in (rung, bottom(ladder)))
-    return replace(outcome, held_bytes=held, least_bytes=least, remedy=found and _changes(found, top(ladder)))
+    lowered = search.first_that_fits(ladder)
+    held, least = (
+        search.rehearse(settings, compiles=False).peak_bytes for settings in (memory_settings, lowest(ladder))
+    )
+    return replace(outcome, held_bytes=held, least_bytes=least, remedy=lowered and _changes(lowered, highest(ladder)))
 
 
-def _changes(rung: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in rung.items() if value != given[name]}
+def _changes(lowered: MemorySettings, current: MemorySettings) -> MemorySettings:
+    return {name: value for name, value in lowered.items() if value != current[name]}
 
 
 def check(call: CheckCall) -> Outcome:
+    """Rehearses one step. Every failure becomes an `Outcome`, so that the remaining calls still run."""
     try:
         return _rehearse(call)
     except Unknowable as reason:

@@ -1,4 +1,4 @@
-"""What a lane logs: lines of JSON for `launch report`, and the same as TensorBoard's events."""
+"""Writes the values that a lane logs, as JSON lines for `launch report` and as events for TensorBoard."""
 
 import json
 import math
@@ -11,13 +11,16 @@ from ..protocol import CURVES_FILE, TENSORBOARD_FOLDER
 
 
 class CurveWriter:
+    """A lane's `Context.log`. Values that are not finite are left out."""
+
     def __init__(self, output: Path) -> None:
         self._output = output
 
     @cached_property
     def _events(self) -> Any:
         try:
-            from tensorboardX import SummaryWriter
+            # Optional and slow to import, so a lane that logs nothing never loads it.
+            from tensorboardX.writer import SummaryWriter
         except ImportError:
             print("note: TensorBoard gets no events. Run `pip install tensorboardX`.", file=sys.stderr)
             return None
@@ -31,5 +34,6 @@ class CurveWriter:
             self._events.add_scalar(name, value, step)
 
     def close(self) -> None:
+        # Reading `self._events` would create a writer only to close it.
         if events := vars(self).get("_events"):
             events.close()

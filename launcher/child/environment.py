@@ -1,4 +1,4 @@
-"""The variables that carry a plan into a child."""
+"""The environment variables through which a plan reaches the job's process."""
 
 import json
 import os
@@ -14,7 +14,7 @@ _HOOKS = str(Path(hooks.__file__).parent)
 
 
 def planned_environment(plan: Plan, inherited: Mapping[str, str]) -> dict[str, str]:
-    """A whole environment. It hides the cards that the plan does not use."""
+    """The job's whole environment: `inherited`, the plan's variables, the hooks, and masks for unused cards."""
     masks = {} if plan.target.unrestricted else masks_for(plan.target.real_cards)
     env = {**inherited, **masks, **plan.env}
     has_checks = bool(plan.checks.platforms or env.get("XLA_FLAGS"))

@@ -1,1 +1,1 @@
-"""The cards: the catalog, the probes, and the target that a request for cards comes to."""
+"""GPUs: the catalog of known cards, the probes that find those in a machine, and the choice of cards for a task."""

@@ -20,17 +20,20 @@ _MIG_NAME = re.compile(r"(?P<card>.+?)[\s_-]+(?:mig[\s_-]+)?(?P<profile>(?:\d+c\
 class Card:
     id: str
     device: Device
-    # Several cards share an alias, as both sizes of the A100 do.
+    # Several cards may share an alias, as both sizes of the A100 do.
     aliases: tuple[str, ...] = ()
+    # The names that the vendor's tools print for it.
     reported_as: tuple[str, ...] = ()
-    # What Modal calls it.
+    # Modal's name for it.
     modal: str | None = None
-    # Of a large product as the lanes compute it: bfloat16, or float32 on a card without that.
+    # The peak rate of a large matrix product in the lanes' dtype: bfloat16, or float32 on a card without that.
     tflops: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Entry:
+    """A card as it is written in cards.csv or in the site file."""
+
     vendor: Vendor = Vendor.NVIDIA
     arch: str = setting("the compute capability, as in 8.9, or AMD's gfx name")
     memory_mib: int | None = setting("", None, minimum=1)
@@ -45,22 +48,23 @@ class _Entry:
 
 @cache
 def builtin_cards() -> tuple[Card, ...]:
-    found = []
+    builtin = []
     with Path(__file__).with_name("cards.csv").open(newline="") as file:
         for row in csv.DictReader(file):
-            given: dict[str, object] = {name: text for name, text in row.items() if text and name != "card"}
-            given |= {name: row[name].split("|") for name in ("reported_as", "aliases") if row[name]}
+            entry: dict[str, object] = {name: text for name, text in row.items() if text and name != "card"}
+            entry |= {name: row[name].split("|") for name in ("reported_as", "aliases") if row[name]}
             if row["memory_mib"] == "unified":
-                given |= {"memory_mib": None, "unified_memory": True}
-            found.append(_card(row["card"], structure(_Entry, {"arch": ""} | given)))
-    return tuple(found)
+                entry |= {"memory_mib": None, "unified_memory": True}
+            builtin.append(_card(row["card"], structure(_Entry, {"arch": ""} | entry)))
+    return tuple(builtin)
 
 
 @cache
 def cards() -> tuple[Card, ...]:
-    """A site's card replaces a built-in one of the same id."""
-    with site.section("cards") as given:
-        added = [_card(name.lower(), entry) for name, entry in structure(dict[str, _Entry], given, ("cards",)).items()]
+    """The built-in cards and the site's. A site's card replaces a built-in one with the same id."""
+    with site.section("cards") as section:
+        entries = structure(dict[str, _Entry], section, ("cards",))
+        added = [_card(name.lower(), entry) for name, entry in entries.items()]
     return tuple({card.id: card for card in (*builtin_cards(), *added)}.values())
 
 
@@ -70,43 +74,50 @@ def card_names() -> list[str]:
 
 @cache
 def find_cards(name: str) -> tuple[Card, ...]:
-    """Whole names only: an L4 is not an L40S, nor an A10 an A100. A name may end in a MIG profile."""
-    found = tuple(card for card in cards() if fold(name) in map(fold, (card.id, *card.aliases, *card.reported_as)))
-    if not found and (mig := _MIG_NAME.fullmatch(name.lower())):
+    """The cards that a name can mean. It may end in a MIG profile, as in a100-3g.40gb.
+
+    Only whole names match, so an L4 is not an L40S and an A10 is not an A100.
+    """
+    matches = tuple(card for card in cards() if fold(name) in map(fold, (card.id, *card.aliases, *card.reported_as)))
+    if not matches and (mig := _MIG_NAME.fullmatch(name.lower())):
         profile = mig["profile"]
         return tuple(Card(f"{card.id}-{profile}", mig_slice(card.device, profile)) for card in find_cards(mig["card"]))
-    return found
+    return matches
 
 
 def same_card(name: str, other: str) -> bool:
+    """Whether two names can mean the same card."""
     return fold(name) == fold(other) or not set(find_cards(name)).isdisjoint(find_cards(other))
 
 
 def fold(name: str) -> str:
-    # Clusters write a size as in v100-32g, which is not the G of an A10G.
+    """A card's name without case, separators and vendor's words, for comparing names."""
+    # Clusters write a memory size as in v100-32g. That becomes 32gb, but the G of an A10G is left alone.
     return _VENDOR_WORDS.sub("", re.sub(r"(\d[\s_-]\d+g)$", r"\1b", name.lower()))
 
 
 def mig_slice(card: Device, profile: str) -> Device:
-    """The memory is the profile's nominal size, which is a few per cent more than the slice has."""
+    """One MIG slice of a card. Its memory is the profile's nominal size, a few per cent more than it really has."""
     size = re.search(r"(\d+)gb", profile)
     memory = int(size[1]) * 1024 if size else None
     name = f"{card.name} MIG {profile}"
     return replace(card, name=name, mig=profile, memory_mib=memory, unified_memory=False, multiprocessors=None)
 
 
-def completed(device: Device) -> Device:
-    """Adds what a probe cannot give. Shared memory goes with the architecture, so an unknown card gets it too."""
-    named = [card.device for card in find_cards(device.name)]
-    arch = device.arch or next((known.arch for known in named), "")
-    alike = [
-        card.device for card in cards() if arch and (card.device.vendor, card.device.arch) == (device.vendor, arch)
-    ]
+def with_catalog_facts(device: Device) -> Device:
+    """Fills in from the catalog the facts that a probe could not give.
+
+    Shared memory depends only on the architecture, so a card that is not in the catalog gets it too.
+    """
+    same_name = [card.device for card in find_cards(device.name)]
+    arch = device.arch or next((known.arch for known in same_name), "")
+    catalog = [card.device for card in cards()]
+    same_arch = [known for known in catalog if arch and (known.vendor, known.arch) == (device.vendor, arch)]
     return replace(
         device,
         arch=arch,
-        multiprocessors=device.multiprocessors or next((known.multiprocessors for known in named), None),
-        shared_memory=device.shared_memory or next((known.shared_memory for known in (*named, *alike)), None),
+        multiprocessors=device.multiprocessors or next((known.multiprocessors for known in same_name), None),
+        shared_memory=device.shared_memory or next((known.shared_memory for known in (*same_name, *same_arch)), None),
     )
 
 

@@ -13,6 +13,8 @@ class Vendor(StrEnum):
 
 
 class Family(StrEnum):
+    """Groups of cards that a rule can name. A card may be in several."""
+
     HOPPER = "hopper"
     SM100 = "sm100"
     SM120 = "sm120"
@@ -22,7 +24,7 @@ class Family(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
-    """A fact that neither the probe nor the catalog gives is None."""
+    """One accelerator. A fact that neither the probe nor the catalog gives is None."""
 
     name: str
     vendor: Vendor = Vendor.NVIDIA
@@ -32,18 +34,18 @@ class Device:
     # The card shares the host's memory.
     unified_memory: bool = False
     multiprocessors: int | None = None
-    # In bytes, with opt-in.
+    # The most shared memory, in bytes, that a kernel can request.
     shared_memory: int | None = None
     # The profile of a MIG slice, as in "3g.40gb".
     mig: str | None = None
-    # Only a probed card has these. `selector` picks the card in its vendor's mask.
+    # Only a probed card has these. `selector` is its entry in a variable such as CUDA_VISIBLE_DEVICES.
     driver: str | None = None
     uuid: str | None = None
     selector: str | None = None
 
     @property
     def capability(self) -> tuple[int, int] | None:
-        """NVIDIA's compute capability. It is not a ladder: 12.0 has less shared memory than 8.0."""
+        """NVIDIA's compute capability. Higher does not always mean more: 12.0 has less shared memory than 8.0."""
         major, _, minor = self.arch.partition(".")
         return (int(major), int(minor)) if self.vendor == Vendor.NVIDIA else None
 

@@ -18,7 +18,7 @@ def cpu_count() -> int:
 
 
 def cpu_kind() -> str:
-    """Equal on machines that can run each other's compiled code."""
+    """A name that is equal on machines whose CPUs can run each other's compiled code."""
     with Path("/proc/cpuinfo").open() as file:
         features = next((line for line in file if line.startswith(("flags", "Features"))), "")
     return f"{platform.machine()}-{zlib.crc32(features.encode()):08x}"
@@ -30,6 +30,7 @@ def memory_mib() -> int:
 
 
 def _limit(name: str) -> list[str]:
+    """The words in one of the cgroup's limit files, or none if there is no such file."""
     try:
         return (_CGROUP / name).read_text().split()
     except OSError:

@@ -7,7 +7,7 @@ from .device import Device
 
 MIB = 2**20
 
-# lalamo's choice, where JAX's own is 0.75.
+# The fraction of a card's memory that JAX may take. This is lalamo's default, and JAX's own is 0.75.
 _FRACTION = 0.95
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _DRIVER_MIB = 620
@@ -17,17 +17,17 @@ _MARGIN_MIB = 64
 
 
 def with_margin(peak_bytes: int) -> int:
-    """For the choices that XLA makes only when it can time them on the card."""
+    """A rehearsal's peak, plus a margin for the choices that XLA makes only when it can time kernels on the card."""
     return int(_MARGIN * peak_bytes + _MARGIN_MIB * MIB) if peak_bytes else 0
 
 
 def context_mib(card: Device, devices: int) -> int:
-    """The CUDA context and the libraries' code, most of which is a stack for each of the card's threads."""
+    """The memory of the CUDA context and libraries. Most of it is a stack for each of the card's threads."""
     return 150 + 5 * (card.multiprocessors or 132) + _COLLECTIVES_MIB * (devices > 1)
 
 
 def room_bytes(card: Device, devices: int, environment: Mapping[str, str]) -> int | None:
-    """For arrays and scratch memory. None where the card's size is not known."""
+    """The memory that one card has for arrays and scratch space. None if the card's size is not known."""
     if card.memory_mib is None:
         return None
     fraction = _FRACTION

@@ -1,4 +1,4 @@
-"""From the cards that a task asks for to the ones that it runs on."""
+"""Turns a request for cards, such as `h100:2`, into a target: the devices that the task will run on."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ ANY_CARD = "any"
 NO_CARD = "none"
 AUTO_CARD = "auto"
 
-_MOST_DEVICES = 1024
-# A larger bare number is a card, as 4090 is.
-_MOST_UNNAMED = 64
+_MAX_DEVICES = 1024
+# A bare number up to this is a count of any cards. A larger one, such as 4090, is a card's name.
+_MAX_BARE_COUNT = 64
 
 
 @dataclass(frozen=True)
 class GpuRequest:
-    """Parsing does not look the name up, since a probe or a cluster may know a card that the catalog lacks."""
+    """A card's name and a count. The name is not looked up, as a machine may have a card that the catalog lacks."""
 
     card: str = NO_CARD
     count: int = 0
@@ -30,11 +30,11 @@ class GpuRequest:
         card, colon, count = (part.strip() for part in text.lower().partition(":"))
         if card in (NO_CARD, "0") and not colon:
             return cls()
-        if card.isdecimal() and not colon and int(card) <= _MOST_UNNAMED:
+        if card.isdecimal() and not colon and int(card) <= _MAX_BARE_COUNT:
             return cls(ANY_CARD, int(card))
         if card in ("", NO_CARD):
             raise ValueError(f"{text!r} names no card. Write t4, h100:2, any or none.")
-        if colon and not (count.isdecimal() and 1 <= int(count) <= _MOST_DEVICES):
+        if colon and not (count.isdecimal() and 1 <= int(count) <= _MAX_DEVICES):
             raise ValueError(f"{count!r} is not a number of cards. Write {card}:2 for two.")
         return cls(card, int(count or 1))
 
@@ -42,13 +42,13 @@ class GpuRequest:
         return self.card if self.count <= 1 else f"{self.card}:{self.count}"
 
     def matching(self, devices: Sequence[Device]) -> list[Device]:
-        """One process can use one vendor's cards, or one MIG slice."""
-        found = [device for device in devices if self.card == ANY_CARD or same_card(self.card, device.name)]
-        return [device for device in found if device.vendor == found[0].vendor and not (device.mig and self.count > 1)]
+        """The devices that can serve the request. One process can use only one vendor's cards, or one MIG slice."""
+        named = [device for device in devices if self.card == ANY_CARD or same_card(self.card, device.name)]
+        return [device for device in named if device.vendor == named[0].vendor and not (device.mig and self.count > 1)]
 
 
 class UnknownCard(Refusal):
-    """Neither the catalog nor the machine knows the name, so it is likely a slip."""
+    """Neither the catalog nor the machine knows the name, so it is probably a typing mistake."""
 
     exit_status = 2
 
@@ -61,26 +61,26 @@ class UnknownCard(Refusal):
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """`cards` decide the numeric settings, also where CPU devices or other cards stand in for them."""
+    """What a task runs on. The rules follow `cards`, even when CPU devices or other cards do the work for them."""
 
     cards: tuple[Device, ...] = ()
     device_count: int = 1
     on_gpu: bool = False
     # A GPU was asked for, and there is none.
     cpu_fallback: bool = False
-    # The cards that are here, where `exec --gpu` names others.
+    # The machine's real cards, when `launch exec --gpu` asks for the settings of a different card.
     stand_ins: tuple[Device, ...] = ()
-    # No card was named and none was found. Nothing is hidden, as there may be one that no probe knows.
+    # No card was named and none was found. No card is hidden from the job, as there may be one that no probe knows.
     unrestricted: bool = False
 
     @property
     def real_cards(self) -> tuple[Device, ...]:
-        """What the job computes on, which decides drivers, wheels and masks."""
+        """The cards that the job really computes on. They decide the drivers, wheels and visibility masks."""
         return (self.stand_ins or self.cards) if self.on_gpu else ()
 
     @property
     def vendor(self) -> Vendor | None:
-        """Of the real cards, if they are known."""
+        """The vendor of the real cards, if they are known."""
         return next((card.vendor for card in self.real_cards), None)
 
     def __str__(self) -> str:
@@ -102,7 +102,7 @@ def card_id(device: Device) -> str | None:
 
 
 def catalog_target(request: GpuRequest) -> Target:
-    """The request as it would be met on a machine that has the card."""
+    """The target that the request would get on a machine that has the card."""
     if request.card not in (ANY_CARD, NO_CARD) and not find_cards(request.card):
         raise UnknownCard(request.card)
     cards = tuple(card.device for card in find_cards(request.card)[:1]) * request.count
@@ -110,6 +110,7 @@ def catalog_target(request: GpuRequest) -> Target:
 
 
 def choose_target(request: GpuRequest, devices: Sequence[Device], *, cpu_fallback: bool) -> Target:
+    """The target for a task on a machine with these devices. Refuses if they cannot serve the request."""
     if request.count == 0:
         return Target()
     matching = request.matching(devices)
@@ -130,7 +131,7 @@ def choose_target(request: GpuRequest, devices: Sequence[Device], *, cpu_fallbac
 
 
 def target_here(request: GpuRequest | None, devices: Sequence[Device]) -> Target:
-    """For one command: every visible card, or the named card's settings on whatever is here."""
+    """The target for `launch exec`: every visible card, or the named card's settings on whatever is here."""
     usable = GpuRequest(ANY_CARD, 2).matching(devices) or devices[:1]
     if request is None:
         return Target(cards=tuple(usable), device_count=len(usable) or 1, on_gpu=bool(usable), unrestricted=not usable)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ..base.typed import unstructure
 from ..protocol import CURVES_FILE
 from ..spec.schema import Task
-from ..spec.written import flatten
+from ..spec.tree import flatten
 from ..store.records import TaskStatus
 from ..store.runs import Run
 

@@ -1,33 +1,35 @@
-"""A spec before validation: its files and overrides merged by OmegaConf, and resolved at each point of its sweep."""
+"""A spec before validation: its files and overrides merged, and then resolved at each point of its sweep.
+
+`omegaconf_adapter` is imported only where it is used. Importing OmegaConf takes a fifth of a short run, and a single
+file with simple interpolations and no overrides does not need it.
+"""
 
 import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from ..base import yaml_text
 from ..base.errors import BadValue, Key, LaunchError, suggest
-from .written import NotPlain, Written, at, check_expansion, flatten, names_in, plainly_resolved
+from ..base.typed import Plain, structure
+from . import fast_interpolation
+from .expansion_limits import check_expansion
+from .tree import RawSpec, flatten, names_in, value_at
 
-MOST_TASKS = 100_000
+MAX_TASKS = 100_000
 
-_MOST_EXTENDED = 32
-
-
-def _omega() -> Any:
-    """Importing OmegaConf takes a fifth of a short run, and a lone plain file does without it."""
-    return import_module(".omega", __package__)
+_MAX_EXTENDS_DEPTH = 32
 
 
 class Document:
+    """The merged spec, which remembers the file and line, or the override, that each key came from."""
+
     def __init__(self, path: Path | None, overrides: Sequence[str] = ()) -> None:
         self.path = path or Path("the command line")
         self._origins: dict[Key, str] = {}
-        self._config: Written = {}
+        self._spec: RawSpec = {}
         self._pinned: set[str] = set()
         with self.locating_errors():
             if path is not None:
@@ -45,8 +47,9 @@ class Document:
             # A step inherits the options of the spec, so the value may have been written there.
             if key[:1] == ("steps",) and key not in self._origins and len(key) > 3 and key[2:] in self._origins:
                 key, error = key[2:], BadValue(key[2:], error.problem)
-            written = at(self._config, key)
-            if isinstance(written, str) and (source := re.fullmatch(r"\$\{(vars\.[\w.-]+)\}", written)):
+            # If the value is just `${vars.NAME}`, the mistake is where that variable was set.
+            raw = value_at(self._spec, key, None)
+            if isinstance(raw, str) and (source := re.fullmatch(r"\$\{(vars\.[\w.-]+)\}", raw)):
                 variable = tuple(source[1].split("."))
                 if variable in self._origins and variable != key:
                     raise LaunchError(f"{self._origin(variable)}: {source[1]}, used as {error}") from None
@@ -56,38 +59,45 @@ class Document:
         """Takes `key` out of the sweep, because the command line has set it."""
         self._pinned.add(key)
 
-    def points(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        """Each combination of sweep values, with the whole spec resolved at it."""
-        check_expansion(self._config)
-        axes = self._sweep()
-        self._config.pop("sweep", None)
+    def points(self) -> Iterator[tuple[RawSpec, RawSpec]]:
+        """Yields each point of the sweep, which is one value for each swept key, with the spec resolved there."""
+        check_expansion(self._spec)
+        axes = self._sweep_axes()
+        self._spec.pop("sweep", None)
         for values in itertools.product(*axes.values()):
             point = dict(zip(axes, values, strict=True))
-            yield point, self._resolve(point)
+            yield point, structure(dict[str, Plain], self._resolve(point))
 
-    def _resolve(self, point: dict[str, Any], section: str | None = None) -> Any:
+    def _resolve(self, point: RawSpec, section: str | None = None) -> Plain:
         try:
-            return plainly_resolved(self._config, point, section)
-        except NotPlain:
-            return _omega().resolved(self._config, point, section)
+            return fast_interpolation.resolve(self._spec, point, section)
+        except fast_interpolation.NeedsOmegaConf:
+            from . import omegaconf_adapter
 
-    def _sweep(self) -> dict[str, list[Any]]:
-        given = self._resolve({}, "sweep") or {}
-        if not isinstance(given, dict):
+            resolved: Plain = omegaconf_adapter.resolve(self._spec, point, section)
+            return resolved
+
+    def _sweep_axes(self) -> dict[str, list[Plain]]:
+        """The list of values for each swept key."""
+        sweep = self._resolve({}, "sweep") or {}
+        if not isinstance(sweep, dict):
             raise BadValue(("sweep",), "expected keys with lists of values, as in `vars.samples: [32, 128]`.")
-        axes = {key: values for key, values in given.items() if values is not None and key not in self._pinned}
-        for key, values in axes.items():
+        axes = {}
+        for key, values in sweep.items():
+            if values is None or key in self._pinned:
+                continue
             if not isinstance(values, list) or not values:
                 raise BadValue(("sweep", key), "expected a list of one value or more, as in [32, 128].")
-            self._check_target(tuple(key.split(".")), ("sweep", key))
+            axes[key] = values
+            self._check_settable(tuple(key.split(".")), ("sweep", key))
             self._origins[tuple(key.split("."))] = self._origin(("sweep", key))
-        if (count := math.prod(map(len, axes.values()))) > MOST_TASKS:
-            raise BadValue(
-                ("sweep",), f"{count} points are more than the {MOST_TASKS} that a run may have. Split it up."
-            )
+        if (count := math.prod(map(len, axes.values()))) > MAX_TASKS:
+            problem = f"{count} points are more than the {MAX_TASKS} that a run may have. Split it up."
+            raise BadValue(("sweep",), problem)
         return axes
 
     def _merge_file(self, path: Path, extending: tuple[Path, ...]) -> None:
+        """Merges the spec that `path` extends, then `path` itself. `extending` holds the files that led here."""
         data, lines = yaml_text.read_file(path)
         if not isinstance(data, dict):
             raise LaunchError(f"{path}: a spec is `key: value` pairs, with at least `steps`.")
@@ -99,29 +109,33 @@ class Document:
                 raise LaunchError(f"{place}: there is no file {base_path}. Name one spec, relative to this one.")
             if base_path.resolve() in (*extending, path.resolve()):
                 raise LaunchError(f"{place}: {base} leads back to this file. Break the circle.")
-            if len(extending) >= _MOST_EXTENDED:
-                raise LaunchError(f"{place}: specs may extend each other {_MOST_EXTENDED} deep. Merge some of them.")
+            if len(extending) >= _MAX_EXTENDS_DEPTH:
+                raise LaunchError(
+                    f"{place}: specs may extend each other {_MAX_EXTENDS_DEPTH} deep. Merge some of them."
+                )
             self._merge_file(base_path, (*extending, path.resolve()))
         for key, line in lines.items():
             self._origins[key] = self._origins[tuple(".".join(key).split("."))] = f"{path}:{line}"
         self._merge(data)
 
-    def _merge(self, data: dict[str, Any]) -> None:
-        data = _respell(data)
-        _check_shapes(self._config, data, ())
-        self._config = _omega().merged(self._config, data) if self._config else data
+    def _merge(self, data: RawSpec) -> None:
+        data = _normalize_keys(data)
+        _check_mergeable(self._spec, data, ())
+        if self._spec:
+            from . import omegaconf_adapter
+
+            data = omegaconf_adapter.merge(self._spec, data)
+        self._spec = data
 
     def _override(self, override: str) -> None:
+        """Applies one `key=value` from the command line."""
         name, equals, text = override.partition("=")
         key = tuple(re.sub(r"\[(\d+)\]", r".\1", name.strip()).split("."))
         if not equals or not all(key):
             raise LaunchError(f"{override!r} is not an override. Write key=value, as in vars.samples=32.")
         origin = f"{self.path}, override {override!r}"
-        value = (
-            yaml_text.read_text(text, origin)[0]
-            if text.startswith(("[", "{", '"', "'"))
-            else text and yaml_text.scalar(text)
-        )
+        is_yaml = text.startswith(("[", "{", '"', "'"))
+        value = yaml_text.read_text(text, origin)[0] if is_yaml else text and yaml_text.scalar(text)
         if key[0] == "sweep" and len(key) > 1:
             key = ("sweep", ".".join(key[1:]))
         self._origins = {known: place for known, place in self._origins.items() if known[: len(key)] != key}
@@ -130,55 +144,63 @@ class Document:
         if key[0] == "sweep":
             self._merge({"sweep": {key[1]: value} if len(key) > 1 else value})
             return
-        self._check_target(key, key)
+        self._check_settable(key, key)
         self.pin(".".join(key))
-        self._config = _omega().overridden(self._config, key, value)
+        from . import omegaconf_adapter
 
-    def _check_target(self, key: Key, reported: Key) -> None:
-        """The schema cannot catch a misspelt variable or step, since those names are the user's own."""
+        self._spec = omegaconf_adapter.override(self._spec, key, value)
+
+    def _check_settable(self, key: Key, reported: Key) -> None:
+        """Refuses an override or a sweep of a `key` that is misspelt or cannot change. The error is at `reported`.
+
+        The schema cannot catch a misspelt variable or step later, because the user chooses those names.
+        """
         if key[0] == "extends" or (key[0] in ("name", "sweep") and reported[0] == "sweep"):
             raise BadValue(reported, f"{key[0]} cannot be changed this way. Edit the file.")
-        if key[0] == "steps" and len(key) > 2 and at(self._config, key[:2]) is None:
-            raise BadValue(reported, f"there is no step {key[1]!r}. {suggest(key[1], names_in(self._config, 'steps'))}")
+        if key[0] == "steps" and len(key) > 2 and value_at(self._spec, key[:2], None) is None:
+            raise BadValue(reported, f"there is no step {key[1]!r}. {suggest(key[1], names_in(self._spec, 'steps'))}")
         if key[0] == "vars" and len(key) > 1:
-            variables = names_in(self._config, "vars")
-            used = re.search(rf"[{{:]\s*{re.escape('.'.join(key))}(?![\w-])", str(self._config))
-            parent = at(self._config, key[:-1])
+            variables = names_in(self._spec, "vars")
+            used = re.search(rf"[{{:]\s*{re.escape('.'.join(key))}(?![\w-])", str(self._spec))
+            parent = value_at(self._spec, key[:-1], None)
             name = ".".join(key[1:])
             if not used and name not in variables and not (key[1] in variables and not isinstance(parent, dict)):
                 raise BadValue(reported, f"the spec has no variable {name!r}. {suggest(name, variables)}")
-        elif len(key) == 1 and key[0] in names_in(self._config, "vars") and key[0] not in self._config:
+        elif len(key) == 1 and key[0] in names_in(self._spec, "vars") and key[0] not in self._spec:
             raise BadValue(reported, f"unknown key. Did you mean 'vars.{key[0]}'?")
 
     def _origin(self, key: Key) -> str:
-        return next(
-            (self._origins[key[:end]] for end in range(len(key), 0, -1) if key[:end] in self._origins), str(self.path)
-        )
+        """Where `key` was set, or else where its nearest parent was."""
+        prefixes = (key[:end] for end in range(len(key), 0, -1))
+        return next((self._origins[prefix] for prefix in prefixes if prefix in self._origins), str(self.path))
 
 
-def _respell(data: dict[str, Any]) -> dict[str, Any]:
-    """Sweep and rewrite keys may be written dotted or nested. Gives each one spelling, so that they merge."""
+def _normalize_keys(data: RawSpec) -> RawSpec:
+    """Sweep and rewrite keys may be written dotted or nested. This gives each one spelling, so that they merge."""
 
-    def nest_rewrites(scope: Any) -> Any:
-        if not isinstance(scope, dict) or not isinstance(scope.get("rewrites"), dict):
-            return scope
-        nested: dict[str, Any] = {}
-        for key, value in flatten(scope["rewrites"]).items():
-            library, _, name = key.partition(".")
-            nested[library] = {**(nested.get(library) or {}), name: value} if name else value
-        return scope | {"rewrites": nested}
-
-    data = nest_rewrites(data)
-    if isinstance(data.get("steps"), dict):
-        data["steps"] = {name: nest_rewrites(step) for name, step in data["steps"].items()}
-    if isinstance(data.get("sweep"), dict):
-        data["sweep"] = flatten(data["sweep"])
+    data = _nest_rewrites(data)
+    if isinstance(steps := data.get("steps"), dict):
+        data["steps"] = {name: _nest_rewrites(step) if isinstance(step, dict) else step for name, step in steps.items()}
+    if isinstance(sweep := data.get("sweep"), dict):
+        data["sweep"] = flatten(sweep)
     return data
 
 
-def _check_shapes(base: Any, new: Any, key: Key) -> None:
+def _nest_rewrites(scope: RawSpec) -> RawSpec:
+    """The top of a spec, or a step, with its rewrites written as `{library: {name: value}}`."""
+    if not isinstance(rewrites := scope.get("rewrites"), dict):
+        return scope
+    nested: RawSpec = {}
+    for key, value in flatten(rewrites).items():
+        library, _, name = key.partition(".")
+        siblings = structure(dict[str, Plain], nested.get(library) or None, ("rewrites", library)) if name else {}
+        nested[library] = siblings | {name: value} if name else value
+    return scope | {"rewrites": nested}
+
+
+def _check_mergeable(base: Plain, new: Plain, key: Key) -> None:
     if {type(base), type(new)} == {dict, list}:
         raise BadValue(key, "a list and `key: value` pairs cannot be merged. Use the form that the extended spec uses.")
     if isinstance(base, dict) and isinstance(new, dict):
         for name in base.keys() & new.keys():
-            _check_shapes(base[name], new[name], (*key, name))
+            _check_mergeable(base[name], new[name], (*key, name))

@@ -5,16 +5,16 @@ import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
-from typing import Any
 
 from ..base.errors import BadValue
-from ..base.typed import structure, unstructure
+from ..base.typed import Plain, structure, unstructure
 from ..hardware.target import GpuRequest
 from ..lane import Shard
-from .document import MOST_TASKS, Document
+from .document import MAX_TASKS, Document
 from .rule_choices import Rewrites
 from .schema import Options, Parallel, Task, map_text
 from .steps import OPTION_KEYS, Flags, Step, check_against_earlier, check_keys, parse_options, parse_step
+from .tree import RawSpec
 
 _TOP_KEYS = ("name", "extends", "vars", "steps", "sweep", *OPTION_KEYS)
 
@@ -22,22 +22,23 @@ _TOP_KEYS = ("name", "extends", "vars", "steps", "sweep", *OPTION_KEYS)
 @dataclass(frozen=True)
 class Job:
     name: str
-    # Each comes after all those that it needs.
+    # In dependency order: each task comes after all those that it needs.
     tasks: tuple[Task, ...]
 
 
 @dataclass(eq=False)
 class _Node:
-    """A step at all the sweep points where it, and everything before it, is the same."""
+    """One step, standing for all the sweep points at which it and everything before it are the same."""
 
     step: Step
-    before: dict[str, "_Node"]
-    point: dict[str, Any]
+    # The nodes that must finish first, by step name.
+    predecessors: dict[str, "_Node"]
+    point: RawSpec
     id: str = ""
 
 
 def build_job(document: Document, flags: Flags, *, to_run: bool = True) -> Job:
-    """A job that is only to be checked needs no weights."""
+    """Validates the spec and expands it into tasks. With `to_run` false, lanes do not require their weights."""
     for name, value in vars(flags).items():
         if value is not None:
             document.pin(f"resources.{name}")
@@ -45,24 +46,26 @@ def build_job(document: Document, flags: Flags, *, to_run: bool = True) -> Job:
         builder = _Builder(flags, to_run)
         name = ""
         for point, spec in document.points():
-            builder.add(map_text(point, _as_shown), spec)
+            builder.add(map_text(point, _typed_for_display), spec)
             name = name or structure(str, spec.get("name") or document.path.stem, ("name",))
         return Job(name, builder.tasks())
 
 
 def shared_options(document: Document) -> Options:
-    """The options at the top of a spec, which need have no steps."""
+    """The options at the top level of a spec. The spec may have no steps."""
     _, spec = next(document.points())
     check_keys(spec, _TOP_KEYS, ())
     return parse_options(spec, ())
 
 
-def _as_shown(text: str) -> Any:
-    """A sweep value that was kept as text, and can only have been meant as a number or a boolean."""
+def _typed_for_display(text: str) -> Plain:
+    """Turns sweep values such as `true` and `1e-3`, which were read as text, into booleans and numbers."""
     return json.loads(text) if re.fullmatch(r"true|false|-?[1-9](\.\d+)?[eE][-+]?\d\d?", text) else text
 
 
 class _Builder:
+    """Collects the steps of every sweep point. It caches what it validates, as most points differ very little."""
+
     def __init__(self, flags: Flags, to_run: bool) -> None:
         self._flags, self._to_run = flags, to_run
         self._parsed: dict[str, tuple[Step, str]] = {}
@@ -70,75 +73,67 @@ class _Builder:
         self._option_texts: dict[int, str] = {}
         self._orders: dict[object, list[str]] = {}
         self._checked_options: set[str] = set()
-        self._nodes: dict[tuple[Any, ...], _Node] = {}
-        self._rank: dict[str, int] = {}
+        self._nodes: dict[tuple[str | _Node, ...], _Node] = {}
+        self._step_rank: dict[str, int] = {}
         self._task_count = 0
 
-    def add(self, point: dict[str, Any], spec: dict[str, Any]) -> None:
+    def add(self, point: RawSpec, spec: RawSpec) -> None:
+        """Adds the steps of the spec as resolved at one point, reusing the nodes of equal steps at earlier points."""
         steps = self._parse(spec)
-        here: dict[str, _Node] = {}
+        nodes_at_point: dict[str, _Node] = {}
         edges = {name: (*step.reads, *step.follows) for name, (step, _) in steps.items()}
         if (shape := tuple(edges.items())) not in self._orders:
-            self._orders[shape] = _in_order(edges)
+            self._orders[shape] = _dependency_order(edges)
         for name in self._orders[shape]:
             step, identity = steps[name]
-            before = {other: here[other] for other in (*step.reads, *step.follows)}
-            self._rank.setdefault(name, len(self._rank))
-            key = (identity, *before.values())
+            predecessors = {other: nodes_at_point[other] for other in (*step.reads, *step.follows)}
+            self._step_rank.setdefault(name, len(self._step_rank))
+            key: tuple[str | _Node, ...] = (identity, *predecessors.values())
             if key not in self._nodes:
-                check_against_earlier(step, lambda other: here[other].step, to_run=self._to_run)
-                self._nodes[key] = _Node(step, before, point)
+                check_against_earlier(step, lambda earlier: nodes_at_point[earlier].step, to_run=self._to_run)
+                self._nodes[key] = _Node(step, predecessors, point)
                 self._task_count += step.shards + (step.shards > 1)
-            node = here[name] = self._nodes[key]
+            node = nodes_at_point[name] = self._nodes[key]
             node.point = {axis: value for axis, value in node.point.items() if point[axis] == value}
-        if self._task_count > MOST_TASKS:
-            raise BadValue(("steps",), f"a run may have {MOST_TASKS} tasks. Use fewer sweep points or shards.")
+        if self._task_count > MAX_TASKS:
+            raise BadValue(("steps",), f"a run may have {MAX_TASKS} tasks. Use fewer sweep points or shards.")
 
-    def _parse(self, spec: dict[str, Any]) -> dict[str, tuple[Step, str]]:
-        """Each step with its identity. A step that the sweep does not touch is validated once."""
+    def _parse(self, spec: RawSpec) -> dict[str, tuple[Step, str]]:
+        """Each step with its identity, by name. A step that the sweep does not change is validated only once."""
         check_keys(spec, _TOP_KEYS, ())
-        structure(dict[str, Any], spec.get("vars"), ("vars",))
-        given = structure(dict[str, Any], spec.get("steps"), ("steps",))
-        given = {name: step for name, step in given.items() if step is not None}
-        if not given:
+        structure(dict[str, Plain], spec.get("vars"), ("vars",))
+        raw_steps = structure(dict[str, Plain], spec.get("steps"), ("steps",))
+        raw_steps = {name: step for name, step in raw_steps.items() if step is not None}
+        if not raw_steps:
             raise BadValue(("steps",), "the spec has no steps. Add one, as in `steps: {hello: {command: [echo, hi]}}`.")
         shared = {name: spec[name] for name in OPTION_KEYS if name in spec}
         if (shared_text := repr(shared)) not in self._checked_options:
             parse_options(shared, ())
             self._checked_options.add(shared_text)
         steps = {}
-        for name, written in given.items():
-            text = repr((name, written, shared_text, list(given)))
+        for name, raw_step in raw_steps.items():
+            text = repr((name, raw_step, shared_text, list(raw_steps)))
             if text not in self._parsed:
-                step = parse_step(name, written, shared, self._flags, given, self._options)
+                step = parse_step(name, raw_step, shared, self._flags, raw_steps, self._options)
                 self._parsed[text] = step, self._identity(step)
             steps[name] = self._parsed[text]
         return steps
 
     def _identity(self, step: Step) -> str:
+        """A text that is equal for two steps exactly if they would do the same work, given the same inputs."""
         task = step.task
         if id(task.options) not in self._option_texts:
             self._option_texts[id(task.options)] = json.dumps(unstructure(task.options), sort_keys=True)
         settings = task.settings and json.dumps(task.settings, sort_keys=True)
-        own = (
-            task.step,
-            task.lane,
-            settings,
-            task.command,
-            task.cache,
-            task.files,
-            step.shards,
-            step.reads,
-            step.follows,
-        )
-        return repr(own) + self._option_texts[id(task.options)]
+        work = (task.step, task.lane, settings, task.command, task.cache, task.files)
+        return repr((work, step.shards, step.reads, step.follows)) + self._option_texts[id(task.options)]
 
     def tasks(self) -> tuple[Task, ...]:
         nodes = list(self._nodes.values())
-        by_step = sorted(nodes, key=lambda node: self._rank[node.step.task.step])
+        by_step = sorted(nodes, key=lambda node: self._step_rank[node.step.task.step])
         place = {node: index for index, node in enumerate(by_step)}
-        # Listing step by step reads best, and is in order unless the sweep changes the edges.
-        if all(place[other] < place[node] for node in nodes for other in node.before.values()):
+        # Tasks are easiest to read grouped by step. That is a dependency order too, unless the sweep changes the edges.
+        if all(place[other] < place[node] for node in nodes for other in node.predecessors.values()):
             nodes = by_step
         totals, seen = Counter(node.step.task.step for node in nodes), Counter[str]()
         tasks: list[Task] = []
@@ -150,15 +145,14 @@ class _Builder:
         return tuple(tasks)
 
 
-def _in_order(edges: dict[str, tuple[str, ...]]) -> list[str]:
-    """The order they were written in, except that a step comes after those it needs."""
+def _dependency_order(edges: dict[str, tuple[str, ...]]) -> list[str]:
+    """The steps in the order they were written, except that each comes after those it needs."""
     try:
         TopologicalSorter(edges).prepare()
     except CycleError as error:
         circle = error.args[1]
-        raise BadValue(
-            ("steps", circle[0]), f"these steps wait for each other: {' -> '.join(circle)}. Remove an edge."
-        ) from None
+        problem = f"these steps wait for each other: {' -> '.join(circle)}. Remove an edge."
+        raise BadValue(("steps", circle[0]), problem) from None
     order: dict[str, None] = {}
     stack = list(reversed(edges))
     while stack:
@@ -170,13 +164,14 @@ def _in_order(edges: dict[str, tuple[str, ...]]) -> list[str]:
 
 
 def _expand_shards(node: _Node) -> list[Task]:
+    """The node's one task, or a task for each shard followed by a CPU task that merges their outputs."""
     step = node.step
     task = replace(
         step.task,
         id=node.id,
         point=node.point,
-        needs=tuple(other.id for other in node.before.values()),
-        inputs={name: node.before[name].id for name in step.reads},
+        needs=tuple(other.id for other in node.predecessors.values()),
+        inputs={name: node.predecessors[name].id for name in step.reads},
     )
     if step.shards == 1:
         return [task]

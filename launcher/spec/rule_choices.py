@@ -1,4 +1,8 @@
-"""The typed form of a spec's `rewrites` and `rules`."""
+"""The typed form of a spec's `rewrites` and `rules`.
+
+A rewrite changes a library's setting inside the job's process. A rule applies rewrites, variables and XLA flags where
+its condition holds.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal, Self
@@ -54,6 +58,7 @@ class Rewrites:
     triton: TritonRewrites = field(default_factory=TritonRewrites)
 
     def given(self) -> RewriteValues:
+        """The rewrites that are set, by dotted name."""
         return {
             f"{library}.{name}": value
             for library, values in unstructure(self).items()
@@ -64,21 +69,22 @@ class Rewrites:
 
 @dataclass(frozen=True)
 class Range:
-    """Numbers or versions, written as pip writes them. A bare number means just that one."""
+    """A range of numbers or versions in pip's syntax, as in ">=8.0,<9". A bare number matches only itself."""
 
     text: str
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        from packaging.specifiers import InvalidSpecifier, SpecifierSet  # Most specs have no range.
+        # `packaging` is imported in these methods to keep it out of start-up, since most specs have no range.
+        from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
         parts = [] if text.strip() == "*" else [part.strip() for part in text.split(",")]
-        written = ",".join(f"=={part}" if part[:1].isdigit() else part for part in parts)
+        specifiers = ",".join(f"=={part}" if part[:1].isdigit() else part for part in parts)
         try:
-            SpecifierSet(written)
+            SpecifierSet(specifiers)
         except InvalidSpecifier:
             raise ValueError(f'{text!r} is not a range. Write 7.5, "<8.0", ">=0.10.2,<0.12", "12.*" or "*".') from None
-        return cls(written or "*")
+        return cls(specifiers or "*")
 
     def __str__(self) -> str:
         return self.text
@@ -87,17 +93,16 @@ class Range:
         from packaging.specifiers import SpecifierSet
         from packaging.version import InvalidVersion, Version
 
+        specifiers = SpecifierSet(self.text.strip("*") and self.text)
         try:
-            return value is not None and SpecifierSet(self.text.strip("*") and self.text).contains(
-                Version(str(value)), prereleases=True
-            )
+            return value is not None and specifiers.contains(Version(str(value)), prereleases=True)
         except InvalidVersion:
             return self.text == "*"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Condition:
-    """All that is given must hold, and what concerns a card must hold for one card."""
+    """When a rule applies. Every field that is set must match, and one card must match all the fields on cards."""
 
     card: tuple[str, ...] | str = ()
     vendor: Vendor | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
-from ..base.typed import OUTPUT_PREFIX
+from ..base.typed import OUTPUT_PREFIX, Plain
 from ..base.units import Duration, SharedMemory, Size
 from ..hardware.target import GpuRequest
 from ..lane import Shard, setting
@@ -16,6 +16,8 @@ _OUTPUT_REFERENCE = re.compile(re.escape(OUTPUT_PREFIX) + r"([^}]*)\}")
 
 
 class Parallel(StrEnum):
+    """How a task's work is divided among its cards."""
+
     REPLICATED = "replicated"
     DATA = "data"
     TENSOR = "tensor"
@@ -35,6 +37,7 @@ class Resources:
     shared_memory: SharedMemory | None = None
 
     def on_one_node(self) -> "Resources":
+        """The same resources for a lane that cannot span nodes."""
         return replace(self, nodes=1, parallel=self.parallel if self.gpu.count > 1 else Parallel.REPLICATED)
 
 
@@ -43,9 +46,9 @@ class Retry:
     """Further attempts allowed, by the cause of the failure."""
 
     failed: int = setting("", 0, minimum=0)
-    # By default, for as long as a lane's ladder has lower settings.
+    # By default, a lane is retried for as long as its ladder has lower memory settings.
     oom: int | None = setting("", None, minimum=0)
-    # By default it depends on whether the child saved a checkpoint.
+    # By default, the number depends on whether the task saved a checkpoint.
     timeout: int | None = setting("", None, minimum=0)
     preempted: int = setting("", 3, minimum=0)
     lost: int = setting("", 1, minimum=0)
@@ -60,27 +63,30 @@ class Options:
     retry: Retry = field(default_factory=Retry)
     rewrites: Rewrites = field(default_factory=Rewrites)
     rules: RuleChoices = field(default_factory=RuleChoices)
-    # The interpreter that a command runs, where its words do not show that.
+    # The Python interpreter that a command ends up running, for when the command line does not show it.
     python: str | None = None
-    # Names of variables whose values are never written down.
+    # Names of environment variables that are passed to the task and never stored.
     secrets: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
+    """One process to run: a step at one sweep point, or one shard of that."""
+
     id: str
     step: str
-    # The sweep values on which all the points that share this task agree.
-    point: dict[str, Any] = field(default_factory=dict)
+    # The sweep values of this task. If several points share the task, only the values that they all have.
+    point: dict[str, Plain] = field(default_factory=dict)
     options: Options = field(default_factory=Options)
     lane: str | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, object] = field(default_factory=dict)
     command: tuple[str, ...] = ()
     cache: bool = False
     # The files and folders whose contents are part of the cache key.
     files: tuple[str, ...] = ()
-    # The ids of all the tasks that come first, and by step name those whose output is read.
+    # The ids of all the tasks that must finish first.
     needs: tuple[str, ...] = ()
+    # The ids of the tasks whose output this one reads, by step name.
     inputs: dict[str, str] = field(default_factory=dict)
     shard: Shard | None = None
     # The ids of the shards, if this task combines them.
@@ -92,7 +98,8 @@ class Task:
         return f"{self.id} ({point})" if point else self.id
 
 
-def map_text(value: Any, change: Callable[[str], Any]) -> Any:
+def map_text(value: object, change: Callable[[str], object]) -> Any:
+    """A copy of nested data with `change` applied to every string. Tuples become lists."""
     if isinstance(value, dict):
         return {key: map_text(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -100,12 +107,14 @@ def map_text(value: Any, change: Callable[[str], Any]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def referenced_steps(value: Any) -> list[str]:
+def referenced_steps(value: object) -> list[str]:
+    """The name of the step in each `${output:STEP}` in nested data."""
     steps: list[str] = []
     if OUTPUT_PREFIX in repr(value):
         map_text(value, lambda text: steps.extend(_OUTPUT_REFERENCE.findall(text)))
     return steps
 
 
-def fill_outputs(value: Any, folders: dict[str, str]) -> Any:
+def fill_outputs(value: object, folders: dict[str, str]) -> Any:
+    """Replaces each `${output:STEP}` in nested data with that step's entry in `folders`."""
     return map_text(value, lambda text: _OUTPUT_REFERENCE.sub(lambda match: folders[match[1]], text))

@@ -6,10 +6,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ..base.errors import BadValue, Key, LaunchError, suggest
-from ..base.typed import OUTPUT_PREFIX, structure, typed_fields, unstructure
+from ..base.typed import OUTPUT_PREFIX, Plain, structure, typed_fields, unstructure
 from ..hardware.probes.masks import MASKS
 from ..hardware.target import GpuRequest
 from ..lane import LaneError, setting
@@ -25,7 +24,7 @@ _RESERVED_VARIABLES = (*MASKS.values(), "LAUNCH_OUTPUT", "LAUNCH_ATTEMPT", "LAUN
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
-    """`--gpu` and `--parallel`, which beat the spec in every step that has not turned the GPU down."""
+    """`--gpu` and `--parallel`, which override the spec. A step that itself sets `gpu: none` stays on the CPU."""
 
     gpu: GpuRequest | None = None
     parallel: Parallel | None = None
@@ -33,6 +32,8 @@ class Flags:
 
 @dataclass(frozen=True, kw_only=True)
 class _StepKeys:
+    """The keys of a step, other than `with` and the options."""
+
     lane: str | None = None
     command: tuple[str, ...] | None = None
     needs: tuple[str, ...] = ()
@@ -43,27 +44,31 @@ class _StepKeys:
 
 @dataclass(frozen=True)
 class Step:
-    """`task` lacks its id, point and edges, which depend on the rest of the graph."""
+    """A validated step. Its `task` has no id, point or edges yet, as those depend on the rest of the graph."""
 
     task: Task
     shards: int
+    # The steps whose output it reads.
     reads: tuple[str, ...]
+    # The steps that its `needs` key lists.
     follows: tuple[str, ...]
     # A lane's prepared settings.
-    settings: Any = None
+    settings: object = None
 
 
-def check_keys(given: Collection[str], known: Collection[str], key: Key) -> None:
-    for name in given:
+def check_keys(names: Collection[str], known: Collection[str], key: Key) -> None:
+    """Refuses the first of `names` that is not `known`."""
+    for name in names:
         if name not in known:
             raise BadValue((*key, name), f"unknown key. {suggest(name, known)}")
 
 
-def parse_options(scope: Mapping[str, Any], key: Key) -> Options:
-    given = {name: scope[name] for name in OPTION_KEYS if scope.get(name) is not None}
-    if isinstance(given.get("env"), dict):
-        given["env"] = {name: value for name, value in given["env"].items() if value is not None}
-    options = structure(Options, given, key)
+def parse_options(scope: Mapping[str, Plain], key: Key) -> Options:
+    """Validates the options in `scope`, which is the top of a spec or a step. A null value counts as not set."""
+    values = {name: scope[name] for name in OPTION_KEYS if scope.get(name) is not None}
+    if isinstance(env := values.get("env"), dict):
+        values["env"] = {name: value for name, value in env.items() if value is not None}
+    options = structure(Options, values, key)
     for name in options.env:
         if not re.fullmatch(r"[^=\0]+", name):
             raise BadValue((*key, "env", name), "this cannot name a variable. Write `NAME: value`.")
@@ -73,65 +78,64 @@ def parse_options(scope: Mapping[str, Any], key: Key) -> Options:
             raise BadValue((*key, "env", name), f"launch sets this for each task. {hint}")
     for name in options.secrets:
         if not re.fullmatch(r"[A-Za-z_]\w{0,63}", name, re.A) or name in options.env:
-            raise BadValue(
-                (*key, "secrets"), "list the names of variables, as in [HF_TOKEN], and leave them out of `env`."
-            )
+            fix = "list the names of variables, as in [HF_TOKEN], and leave them out of `env`."
+            raise BadValue((*key, "secrets"), fix)
     return options
 
 
 def parse_step(
     name: str,
-    given: Any,
-    shared: Mapping[str, Any],
+    raw_step: Plain,
+    shared: Mapping[str, Plain],
     flags: Flags,
     step_names: Collection[str],
-    known_options: dict[str, Options] | None = None,
+    options_cache: dict[str, Options],
 ) -> Step:
-    """`known_options` remembers those of earlier calls, which a sweep's tasks mostly share."""
+    """Validates one step. `shared` holds the options at the top level of the spec.
+
+    `options_cache` keeps validated options between calls, since most tasks of a sweep have the same ones.
+    """
     key = ("steps", name)
     if not _STEP_NAME.fullmatch(name):
         raise BadValue(key, "a step's name is up to 64 letters, digits, `_` and `-`. Rename it.")
-    if not isinstance(given, dict):
+    if not isinstance(raw_step, dict):
         raise BadValue(key, "a step is `key: value` pairs, with a `lane` or a `command`.")
-    check_keys(given, (*typed_fields(_StepKeys), "with", *OPTION_KEYS), key)
-    if isinstance(given.get("command"), str):
+    check_keys(raw_step, (*typed_fields(_StepKeys), "with", *OPTION_KEYS), key)
+    if isinstance(raw_step.get("command"), str):
         raise BadValue((*key, "command"), 'expected a list, as in [python, train.py] or [bash, -c, "a | b"].')
-    keys = structure(_StepKeys, {name: given[name] for name in typed_fields(_StepKeys) if name in given}, key)
+    keys = structure(_StepKeys, {name: raw_step[name] for name in typed_fields(_StepKeys) if name in raw_step}, key)
     if bool(keys.lane) == bool(keys.command):
         raise BadValue(key, "a step has either a `lane` or a `command`. Give exactly one.")
 
-    known_options = {} if known_options is None else known_options
-    if (text := repr((shared, [given.get(option) for option in OPTION_KEYS]))) not in known_options:
-        known_options[text] = _step_options(given, shared, flags, key)
-    task = Task(id=name, step=name, options=known_options[text])
+    if (text := repr((shared, [raw_step.get(option) for option in OPTION_KEYS]))) not in options_cache:
+        options_cache[text] = _step_options(raw_step, shared, flags, key)
+    task = Task(id=name, step=name, options=options_cache[text])
     if keys.lane:
-        task, settings = _lane_task(task, keys, given.get("with"), key)
+        task, settings = _lane_task(task, keys, raw_step.get("with"), key)
     else:
-        task, settings = _command_task(task, keys, given, key), None
-    written = {
-        "with": given.get("with"),
-        "command": task.command,
-        "env": task.options.env,
-        "inputs": given.get("inputs"),
-    }
-    edges = {part: referenced_steps(value) for part, value in written.items()} | {"needs": list(keys.needs)}
+        task, settings = _command_task(task, keys, raw_step, key), None
+    parts = {"with": raw_step.get("with"), "command": task.command, "env": task.options.env}
+    edges = {part: referenced_steps(value) for part, value in parts.items()}
+    edges |= {"inputs": referenced_steps(raw_step.get("inputs")), "needs": list(keys.needs)}
     for part, others in edges.items():
         for other in others:
             if other not in step_names:
                 raise BadValue((*key, part), f"there is no step {other!r}. {suggest(other, step_names)}")
     # Taken from the prepared settings, since a lane may have dropped an input that it will not use.
-    reads = referenced_steps([task.settings, task.command, task.options.env, edges["inputs"] and given["inputs"]])
+    reads = referenced_steps([task.settings, task.command, task.options.env]) + edges["inputs"]
     return Step(task, keys.shards, tuple(dict.fromkeys(reads)), keys.needs, settings)
 
 
 def check_against_earlier(step: Step, earlier: Callable[[str], Step], *, to_run: bool = True) -> None:
-    def origin(path: Path) -> Any:
+    """Runs the lane's `require` and `check`. `earlier` returns an earlier step by its name."""
+
+    def origin(path: Path) -> object:
         names = referenced_steps(str(path))
         return earlier(names[0]).settings if names else None
 
     if step.task.lane:
         lane = load_lane(step.task.lane)
-        with _blaming(("steps", step.task.step)):
+        with _locating_lane_errors(("steps", step.task.step)):
             if lane.require and to_run:
                 lane.require(step.settings)
             if lane.check:
@@ -139,19 +143,21 @@ def check_against_earlier(step: Step, earlier: Callable[[str], Step], *, to_run:
 
 
 @contextmanager
-def _blaming(key: Key) -> Iterator[None]:
+def _locating_lane_errors(key: Key) -> Iterator[None]:
+    """Turns a `LaneError` in the block into a `BadValue` at the setting that it names."""
     try:
         yield
     except LaneError as error:
         raise BadValue((*key, "with", *filter(None, [error.key])), str(error)) from None
 
 
-def _step_options(given: Mapping[str, Any], shared: Mapping[str, Any], flags: Flags, key: Key) -> Options:
-    merged = {name: _merged(shared.get(name), given.get(name)) for name in OPTION_KEYS}
+def _step_options(raw_step: Mapping[str, Plain], shared: Mapping[str, Plain], flags: Flags, key: Key) -> Options:
+    """The spec's options, overridden by the step's and then by the command line's flags."""
+    merged = {name: _merged(shared.get(name), raw_step.get(name)) for name in OPTION_KEYS}
     options = parse_options(merged, key)
     resources = options.resources
-    turned_down = "gpu" in (given.get("resources") or {}) and resources.gpu.count == 0
-    if flags.gpu is not None and not turned_down:
+    declines_gpu = "gpu" in structure(dict[str, Plain], raw_step.get("resources")) and resources.gpu.count == 0
+    if flags.gpu is not None and not declines_gpu:
         resources = replace(resources, gpu=flags.gpu)
     if flags.parallel is not None:
         resources = replace(resources, parallel=flags.parallel)
@@ -160,15 +166,18 @@ def _step_options(given: Mapping[str, Any], shared: Mapping[str, Any], flags: Fl
     return replace(options, resources=resources)
 
 
-def _merged(shared: Any, own: Any) -> Any:
-    if not isinstance(shared, dict) or not isinstance(own, dict):
-        return shared if own is None else own
+def _merged(shared: Plain, overriding: Plain) -> Plain:
+    """Merges mappings deeply. A null inside a mapping is kept, so that a step can unset a shared value."""
+    if not isinstance(shared, dict) or not isinstance(overriding, dict):
+        return shared if overriding is None else overriding
     return shared | {
-        name: _merged(shared.get(name), value) if isinstance(value, dict) else value for name, value in own.items()
+        name: _merged(shared.get(name), value) if isinstance(value, dict) else value
+        for name, value in overriding.items()
     }
 
 
-def _lane_task(task: Task, keys: _StepKeys, given: Any, key: Key) -> tuple[Task, Any]:
+def _lane_task(task: Task, keys: _StepKeys, raw_settings: Plain, key: Key) -> tuple[Task, object]:
+    """Completes the task of a lane step, and returns it with the lane's prepared settings."""
     name = str(keys.lane)
     try:
         lane = load_lane(name)
@@ -181,32 +190,34 @@ def _lane_task(task: Task, keys: _StepKeys, given: Any, key: Key) -> tuple[Task,
         task = replace(task, options=replace(task.options, resources=resources.on_one_node()))
     elif resources.nodes > 1 and resources.parallel != Parallel.DATA:
         raise BadValue((*key, "resources", "parallel"), "over several nodes a lane is data-parallel. Set this to data.")
-    settings = structure(lane.settings, given, (*key, "with"))
+    settings = structure(lane.settings, raw_settings, (*key, "with"))
     lane_versions(name)
-    with _blaming(key):
+    with _locating_lane_errors(key):
         settings = lane.prepare(settings) if lane.prepare else settings
     files = _files([*_paths(settings), *keys.inputs])
     task = replace(task, lane=name, settings=unstructure(settings), files=files, cache=keys.cache is not False)
     return task, settings
 
 
-def _command_task(task: Task, keys: _StepKeys, given: Mapping[str, Any], key: Key) -> Task:
-    if given.get("with"):
+def _command_task(task: Task, keys: _StepKeys, raw_step: Mapping[str, Plain], key: Key) -> Task:
+    if raw_step.get("with"):
         raise BadValue((*key, "with"), "only a lane takes `with`. Put a command's settings in its arguments or `env`.")
     command = keys.command or ()
-    # Other arguments may name files that the command writes, so only its scripts are taken for inputs.
-    scripts = [word for word in command if word.endswith(_SCRIPT_SUFFIXES)] + [
-        word for word in command[:1] if "/" in word
-    ]
-    found = [Path(script).absolute() for script in scripts if keys.cache and os.path.isfile(script)]  # noqa: PTH113
-    return replace(task, command=command, files=_files([*found, *keys.inputs]), cache=bool(keys.cache))
+    # Only scripts count as inputs for the cache key. Other arguments may name files that the command writes.
+    scripts = [word for word in command if word.endswith(_SCRIPT_SUFFIXES)]
+    scripts += [program for program in command[:1] if "/" in program]
+    # Unlike `Path.is_file`, this does not raise for an argument that is too long to be a file's name.
+    paths = [Path(script).absolute() for script in scripts if keys.cache and os.path.isfile(script)]  # noqa: PTH113
+    return replace(task, command=command, files=_files([*paths, *keys.inputs]), cache=bool(keys.cache))
 
 
 def _files(paths: list[Path]) -> tuple[str, ...]:
+    """The distinct paths that exist already, leaving out references to other steps' outputs."""
     return tuple(dict.fromkeys(str(path) for path in paths if not str(path).startswith(OUTPUT_PREFIX)))
 
 
-def _paths(value: Any) -> Iterator[Path]:
+def _paths(value: object) -> Iterator[Path]:
+    """Every `Path` inside a lane's settings."""
     if isinstance(value, Path):
         yield value
     elif is_dataclass(value):

@@ -187,7 +187,7 @@ class Worker:
             seconds_used=status.seconds_used + time.monotonic() - started,
             host_mib=max(status.host_mib or 0, self._parent.peak_kib // 1024),
             device_mib=usage.device_mib,
-            too_large=usage.rung if is_oom and usage.can_lower else status.too_large,
+            too_large=usage.memory_settings if is_oom and usage.can_lower else status.too_large,
         )
         return failure and replace(failure, can_lower=usage.can_lower)
 

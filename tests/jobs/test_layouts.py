@@ -11,7 +11,7 @@ from lalamo.initializer import RandomInitializer
 from lalamo.model_import.model_configs.huggingface import gemma3, gemma4, qwen3, qwen3_5
 from stock import stock_kl, stock_log_probs
 
-from launcher.child.rehearsal import Counting
+from launcher.child.rehearsal import MeasuringRehearsal
 from launcher.lane import Context, LaneError
 from launcher.plugins import load_lane
 from launcher_jobs.core.dataset_store import Dataset
@@ -115,7 +115,7 @@ def test_every_lane(run_lane, model, texts, tmp_path, layout):
         "eval": {"model": trained, "original": original, "samples": 8, "tokens": 32},
     }.items():
         lane = load_lane(name)
-        rehearsal = Counting(
+        rehearsal = MeasuringRehearsal(
             Context(output=tmp_path, **context), jax.devices, lambda _: None, compiles=False, has_devices=False
         )
         lane.rehearse(lane.prepare(lane.settings(**given)), rehearsal)

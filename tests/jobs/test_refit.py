@@ -7,7 +7,7 @@ import pytest
 from random_model import TINY, write_random_model
 from stock import arrays, weights
 
-from launcher.child.rehearsal import Counting
+from launcher.child.rehearsal import MeasuringRehearsal
 from launcher.lane import Context, LaneError
 from launcher_jobs import train
 from launcher_jobs.core import refitter
@@ -149,7 +149,9 @@ def test_formats_are_kept_with_no_sketch_and_a_hugging_face_teacher(run_lane, im
     mixed, _ = run_lane("quantize", model=imported, layers=layers)
     settings = settings | {"model": mixed, "sketch": None, "original": tiny_folder}
     folder, metrics = run_lane("qad.train", **settings)
-    rehearsal = Counting(Context(output=folder), jax.devices, lambda _: None, compiles=False, has_devices=False)
+    rehearsal = MeasuringRehearsal(
+        Context(output=folder), jax.devices, lambda _: None, compiles=False, has_devices=False
+    )
     train.rehearse(train.Settings(**settings), rehearsal)
     assert rehearsal.flops
     before, after = arrays(mixed), arrays(folder)

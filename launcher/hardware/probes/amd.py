@@ -39,11 +39,11 @@ def probe(environment: Mapping[str, str], timeout: float) -> Sequence[Device]:
     return ()
 
 
-def _lower_keys(mapping: dict[str, Any]) -> dict[str, Any]:
+def _lower_keys(mapping: dict[str, object]) -> dict[str, object]:
     return {key.lower(): value for key, value in mapping.items() if value != "N/A"}
 
 
-def _card(index: int, name: str, arch: str, memory_mib: float | None, **facts: Any) -> Device:
+def _card(index: int, name: str, arch: str, memory_mib: float | None) -> Device:
     arch = arch.partition(":")[0]
     return Device(
         name=name,
@@ -53,7 +53,6 @@ def _card(index: int, name: str, arch: str, memory_mib: float | None, **facts: A
         unified_memory=arch in _INTEGRATED,
         uuid=f"amd-{index}",
         selector=str(index),
-        **facts,
     )
 
 
@@ -62,40 +61,34 @@ def _from_amd_smi(document: Any) -> list[Device]:
     for entry in document["gpu_data"] if isinstance(document, dict) else document:
         asic, size, driver = entry["asic"], entry.get("vram", {}).get("size"), entry.get("driver", {})
         value, unit = size.split() if isinstance(size, str) else (size["value"], size["unit"]) if size else (0, "MB")
-        card = _card(
-            int(entry["gpu"]),
-            asic["market_name"],
-            asic.get("target_graphics_version", ""),
-            float(value) * _MIB_IN[unit] or None,
-            multiprocessors=int(asic.get("num_compute_units", 0)) or None,
-            driver=driver.get("version") or driver.get("driver_version"),
-        )
-        cards.append(card)
+        memory_mib = float(value) * _MIB_IN[unit] or None
+        card = _card(int(entry["gpu"]), asic["market_name"], asic.get("target_graphics_version", ""), memory_mib)
+        multiprocessors = int(asic.get("num_compute_units", 0)) or None
+        version = driver.get("version") or driver.get("driver_version")
+        cards.append(replace(card, multiprocessors=multiprocessors, driver=version))
     return cards
 
 
 def _from_rocm_smi(document: Any) -> list[Device]:
-    return [
-        _card(
-            int(key.removeprefix("card")),
-            entry.get("card series") or entry["card model"],
-            entry.get("gfx version", ""),
-            int(entry["vram total memory (b)"]) / 2**20,
-        )
-        for key, entry in document.items()
-        if key.startswith("card")
-    ]
+    cards = []
+    for key, entry in document.items():
+        if key.startswith("card"):
+            name = entry.get("card series") or entry["card model"]
+            memory_mib = int(entry["vram total memory (b)"]) / 2**20
+            cards.append(_card(int(key.removeprefix("card")), name, entry.get("gfx version", ""), memory_mib))
+    return cards
 
 
-def _visible(cards: Sequence[Device], first_mask: str | None, hip_mask: str | None) -> Sequence[Device]:
-    if first_mask is None and hip_mask is None:
-        # The tools list a processor's own graphics too, which nobody means when there is a card beside it.
+def _visible(cards: Sequence[Device], rocr_mask: str | None, hip_mask: str | None) -> Sequence[Device]:
+    """Applies ROCR_VISIBLE_DEVICES, and then HIP's mask, whose indices count the cards that remain."""
+    if rocr_mask is None and hip_mask is None:
+        # The tools also list a CPU's integrated graphics, which nobody wants when there is a real card too.
         return [card for card in cards if not card.unified_memory] or cards
-    if "GPU-" in f"{first_mask}{hip_mask}":
+    if "GPU-" in f"{rocr_mask}{hip_mask}":
         raise ProbeError("a mask names AMD cards by UUID, and launch reads only their indices")
-    left = visible(cards, first_mask)
-    # Slurm sets both masks to the same indices, and means the same cards. The rule rocm-masks puts that right.
-    if hip_mask is None or hip_mask == first_mask:
-        return left
-    renumbered = [replace(card, selector=str(place)) for place, card in enumerate(left)]
-    return [left[int(str(card.selector))] for card in visible(renumbered, hip_mask)]
+    remaining = visible(cards, rocr_mask)
+    # Slurm sets both masks to the same indices and means the same cards. The rule rocm-masks corrects that for HIP.
+    if hip_mask is None or hip_mask == rocr_mask:
+        return remaining
+    renumbered = [replace(card, selector=str(place)) for place, card in enumerate(remaining)]
+    return [remaining[int(str(card.selector))] for card in visible(renumbered, hip_mask)]

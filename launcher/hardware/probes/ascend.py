@@ -26,7 +26,7 @@ def _parse(output: str) -> list[Device]:
         name = first[0].split(maxsplit=1)[1].strip()
         # The mask counts physical ids where the table has them, and otherwise the chips in order.
         selector = second[0].split()[1] if "Phy-ID" in table else str(index)
-        # HBM comes last. A chip without it has only the column before.
+        # The last column lists ordinary memory and then HBM, if the chip has any. Take the larger total.
         memory = max(int(total) for total in re.findall(r"\d+\s*/\s*(\d+)", second[-1]))
         chip = Device(
             name=name,

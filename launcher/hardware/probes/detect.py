@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ...base.programs import ProbeError
-from ..catalog import completed
+from ..catalog import with_catalog_facts
 from ..device import Device, Vendor
 from . import amd, ascend, intel, nvidia
 from .masks import MASKS, hides_all
@@ -17,7 +17,7 @@ def probe_vendor(vendor: Vendor, environment: Mapping[str, str], timeout: float 
     if hides_all(environment.get(MASKS[vendor])):
         return []
     try:
-        return [completed(device) for device in _PROBES[vendor](environment, timeout)]
+        return [with_catalog_facts(device) for device in _PROBES[vendor](environment, timeout)]
     except ProbeError as error:
         raise ProbeError(
             f"cannot tell which GPUs are here: {str(error).rstrip('.')}. "
@@ -26,12 +26,16 @@ def probe_vendor(vendor: Vendor, environment: Mapping[str, str], timeout: float 
 
 
 def probe(environment: Mapping[str, str], timeout: float = TIMEOUT_SECONDS) -> tuple[Device, ...]:
-    """Once cards are found, a later vendor's broken tool is left to `doctor`, as shared images carry every vendor's."""
-    found: list[Device] = []
+    """The visible cards of all vendors.
+
+    Once some cards are found, the failure of a later vendor's tool is left for `launch doctor` to report, because
+    shared images carry every vendor's tools.
+    """
+    devices: list[Device] = []
     for vendor in Vendor:
         try:
-            found += probe_vendor(vendor, environment, timeout)
+            devices += probe_vendor(vendor, environment, timeout)
         except ProbeError:
-            if not found:
+            if not devices:
                 raise
-    return tuple(found)
+    return tuple(devices)

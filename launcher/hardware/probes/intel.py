@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
 
 from ...base.programs import ask, reading
 from ..device import Device, Vendor
@@ -24,8 +24,8 @@ def probe(environment: Mapping[str, str], timeout: float) -> Sequence[Device]:
             memory = int(details.get("memory_physical_size_byte") or 0) // 2**20 // tiles or None
             driver = details.get("driver_version")
         for index in range(len(devices), len(devices) + tiles):
-            identity: dict[str, Any] = {"uuid": f"intel-{index}", "selector": str(index), "driver": driver}
-            devices.append(Device(name=name, vendor=Vendor.INTEL, arch="", memory_mib=memory, **identity))
+            tile = Device(name=name, vendor=Vendor.INTEL, arch="", memory_mib=memory, driver=driver)
+            devices.append(replace(tile, uuid=f"intel-{index}", selector=str(index)))
     mask = environment.get(MASKS[Vendor.INTEL])
     # "0.1" is one tile of card 0.
     return visible(devices, mask and ",".join(dict.fromkeys(entry.partition(".")[0] for entry in mask.split(","))))

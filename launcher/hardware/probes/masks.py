@@ -1,4 +1,4 @@
-"""The variables that hide cards from a process."""
+"""Masks: the environment variables, such as CUDA_VISIBLE_DEVICES, that hide cards from a process."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,7 +38,7 @@ def visible(devices: Sequence[Device], mask: str | None) -> tuple[Device, ...]:
 
 
 def masks_for(cards: Sequence[Device]) -> dict[str, str]:
-    """Shows a child these cards and no others. An empty CUDA mask hides AMD's cards too."""
+    """The variables that show a process these cards and no others. An empty CUDA mask hides AMD's cards too."""
     if not cards:
         return {MASKS[Vendor.NVIDIA]: ""}
     # The indices are nvidia-smi's, and CUDA's default order can differ.

@@ -47,7 +47,7 @@ def _has_nvml() -> bool:
 
 
 def from_nvml(environment: Mapping[str, str], timeout: float) -> Inventory:
-    """In a process of its own, since a call into a stuck driver cannot be interrupted."""
+    """Asks NVML in a separate process, since a call into a stuck driver cannot be interrupted."""
     with reading(ask([sys.executable, "-P", "-m", f"{__package__}.nvml"], environment, timeout, "NVML")) as output:
         return [
             (structure(Device, card), None if slices is None else [structure(Device, part) for part in slices])
@@ -56,6 +56,7 @@ def from_nvml(environment: Mapping[str, str], timeout: float) -> Inventory:
 
 
 def from_nvidia_smi(environment: Mapping[str, str], timeout: float) -> Inventory:
+    """Asks nvidia-smi, dropping from the query each optional field that an old version rejects."""
     fields = list(_FIELDS)
     while True:
         answer = ask(["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader"], environment, timeout)
@@ -66,7 +67,7 @@ def from_nvidia_smi(environment: Mapping[str, str], timeout: float) -> Inventory
     if answer.says("No devices were found"):
         return []
     with reading(answer) as output:
-        # Warnings, as of a corrupted infoROM, come among the rows.
+        # Warnings, such as one about a corrupted infoROM, are printed among the rows.
         lines = [line for line in output.splitlines() if line.strip() and not line.startswith("WARNING")]
         rows = [dict(zip(fields, map(str.strip, cells), strict=True)) for cells in csv.reader(lines)]
         cards = [(_card(row), row.get("mig.mode.current") == "Enabled") for row in rows]
@@ -97,7 +98,7 @@ def _card(row: Mapping[str, str]) -> Device:
 
 
 def _slices(card: Device, listing: str) -> list[Device]:
-    """The query gives the whole card's memory, so slices come from `nvidia-smi -L`."""
+    """A card's MIG slices, from the `listing` of `nvidia-smi -L`. The query shows only whole cards."""
     block = re.search(rf"^GPU {card.selector}:.*\n((?:[ \t]+MIG.*\n?)*)", listing, re.M)
     return [
         replace(mig_slice(card, profile), uuid=uuid, selector=uuid)
@@ -106,7 +107,7 @@ def _slices(card: Device, listing: str) -> list[Device]:
 
 
 def _usable(inventory: Inventory, mask: str | None) -> list[Device]:
-    """CUDA cannot use a card that has MIG on. A mask that names one gets its first slice."""
+    """The devices that CUDA can use. A card with MIG on is not one, and a mask that names it gets its first slice."""
     if mask is None:
         return [device for card, slices in inventory for device in ([card] if slices is None else slices)]
     slices_of = {card.uuid: slices for card, slices in inventory if slices is not None}

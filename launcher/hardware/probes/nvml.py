@@ -1,5 +1,8 @@
 """Prints what NVML knows of each card and its MIG slices, as JSON."""
 
+# pynvml has no annotations.
+# mypy: allow-untyped-calls
+
 import json
 import sys
 from collections.abc import Callable
@@ -11,8 +14,8 @@ import pynvml
 from ..device import Device
 
 
-def _optional(function: Callable[..., Any], *arguments: Any) -> Any:
-    """None for what this card, driver or container does not give."""
+def _optional(function: Callable[..., Any], *arguments: object) -> Any:
+    """Calls an NVML function. Returns None if this card, driver or container does not offer it."""
     try:
         return function(*arguments)
     except pynvml.NVMLError as error:
@@ -22,23 +25,23 @@ def _optional(function: Callable[..., Any], *arguments: Any) -> Any:
         raise
 
 
-def _memory_mib(handle: Any) -> int | None:
+def _memory_mib(handle: object) -> int | None:
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    return memory and memory.total // 2**20
+    return None if memory is None else int(memory.total) // 2**20
 
 
-def _card(index: int) -> tuple[dict[str, Any], list[dict[str, Any]] | None]:
+def _card(index: int) -> tuple[dict[str, object], list[dict[str, object]] | None]:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     has_mig = (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE
     cores, memory = _optional(pynvml.nvmlDeviceGetNumGpuCores, handle), _memory_mib(handle)
-    cores_each = 64 if major == 7 or (major, minor) in ((6, 0), (8, 0)) else 128
+    cores_per_multiprocessor = 64 if major == 7 or (major, minor) in ((6, 0), (8, 0)) else 128
     card = Device(
         name=pynvml.nvmlDeviceGetName(handle),
         arch=f"{major}.{minor}",
         memory_mib=memory,
         unified_memory=memory is None and not has_mig,
-        multiprocessors=cores and cores // cores_each,
+        multiprocessors=cores and cores // cores_per_multiprocessor,
         driver=pynvml.nvmlSystemGetDriverVersion(),
         uuid=pynvml.nvmlDeviceGetUUID(handle),
         selector=str(index),
@@ -50,7 +53,7 @@ def _card(index: int) -> tuple[dict[str, Any], list[dict[str, Any]] | None]:
     return asdict(card), [asdict(_slice(card, part)) for part in parts if part is not None]
 
 
-def _slice(card: Device, handle: Any) -> Device:
+def _slice(card: Device, handle: object) -> Device:
     name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
     attributes = _optional(pynvml.nvmlDeviceGetAttributes, handle)
     return replace(

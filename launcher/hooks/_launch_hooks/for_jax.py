@@ -1,4 +1,4 @@
-"""When the program first needs a device: joins its nodes, and verifies XLA's flags and JAX's platform."""
+"""When the program first needs a device, this connects its nodes and verifies XLA's flags and JAX's platform."""
 
 from __future__ import annotations
 
@@ -8,35 +8,37 @@ import sys
 import threading
 from functools import partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import Any
 
-from . import fail
-
-if TYPE_CHECKING:
-    from . import Patches
+from .patching import Patches, fail
 
 TESTED_WITH = "0.11 and 0.12"
 
 _BRIDGE = "jax._src.xla_bridge"
-# XLA reads its flags once, and shows few of them. Equal flags give equal bytes here, in any process.
+# XLA reads its flags once and exposes few of them, but equal flags serialize to equal bytes in any process.
 _PRINT_OPTIONS = (
     "import sys; sys.path[:] = sys.argv[1:]; from jaxlib import xla_client; "
     "print(xla_client.CompileOptions().SerializeAsString().hex())"
 )
 
 
-def _restore(planned: str) -> None:
-    """Many scripts assign XLA_FLAGS. The rules' flags go first, so that the script's own value of one still wins."""
+def _restore_flags(planned: str) -> None:
+    """Puts the planned flags back if the program has overwritten XLA_FLAGS, as many scripts do.
+
+    They go in front, so that the program's own value for a flag still wins.
+    """
     current = os.environ.get("XLA_FLAGS", "")
     if current.strip() and not current.lstrip().startswith("-") and Path(current).is_file():
         current = Path(current).read_text()
-    # The launcher puts them first too, and the user's items of a list flag after ours.
+    # Words are matched as substrings, because the user's items may have been appended to a flag that is a list.
     if planned and not all(word in current for word in planned.split()):
         print(f"launch: the program has changed XLA_FLAGS, so {planned} is put back in front", file=sys.stderr)
         os.environ["XLA_FLAGS"] = f"{planned} {current}"
 
 
 def _start_reference() -> subprocess.Popen[str] | None:
+    """Starts a fresh Python that prints how XLA parses the current XLA_FLAGS, for `_verify_flags`."""
     if not os.environ.get("XLA_FLAGS", "").strip():
         return None
     command = [sys.executable, "-c", _PRINT_OPTIONS, *map(str, sys.path)]
@@ -46,6 +48,7 @@ def _start_reference() -> subprocess.Popen[str] | None:
 
 
 def _verify_flags(reference: subprocess.Popen[str], planned: str) -> None:
+    """Fails if XLA's options here differ from the reference process's, or lack a planned backend option."""
     expected = reference.communicate()[0].split()[-1:]
     parsed = sys.modules["jaxlib.xla_client"].CompileOptions().SerializeAsString()
     if not expected:
@@ -62,26 +65,30 @@ def _verify_flags(reference: subprocess.Popen[str], planned: str) -> None:
                     fail(f"XLA did not parse {option}. Remove any word in XLA_FLAGS that does not start with `--`.")
 
 
-def _verify_platform(planned: str, started: dict[str, Any]) -> None:
-    """A process that chooses another platform, or hides the cards from itself, means it."""
+def _verify_platform(planned: str, started: dict[str, object]) -> None:
+    """Fails if JAX fell back to another platform, unless the program chose that or hid the cards itself."""
     wanted = planned.partition(",")[0]
-    chosen = sys.modules["jax"].config.jax_platforms != planned or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if not chosen and wanted not in started:
+    is_deliberate = sys.modules["jax"].config.jax_platforms != planned or os.environ.get("CUDA_VISIBLE_DEVICES") in (
+        "",
+        "-1",
+    )
+    if not is_deliberate and wanted not in started:
         fail(f"JAX is on {', '.join(started)}, and the job was planned for {wanted}. See `launch doctor`.")
 
 
-def _watch_start(checks: dict[str, Any], bridge: Any) -> None:
+def _verify_on_start(checks: dict[str, Any], bridge: Any) -> None:
+    """Wraps JAX's start of its backends, so that the first successful start is verified against the plan."""
     start, lock, waiting = bridge.backends, threading.RLock(), [True]
 
     @wraps(start)
-    def backends() -> Any:
+    def backends() -> object:
         if not waiting:
             return start()
         with lock:
             if not waiting:
                 return start()
             waiting.clear()
-            _restore(checks["xla_flags"])
+            _restore_flags(checks["xla_flags"])
             reference = _start_reference()
             try:
                 started = start()
@@ -100,13 +107,14 @@ def _watch_start(checks: dict[str, Any], bridge: Any) -> None:
 
 
 def _join_nodes_first(bridge: Any) -> None:
+    """Wraps JAX's start of its backends, so that `jax.distributed` is initialized before it."""
     start, waiting = bridge.backends, [True]
 
     @wraps(start)
-    def backends() -> Any:
+    def backends() -> object:
         if waiting:
             waiting.clear()
-            # That service would take SIGTERM for itself.
+            # JAX's preemption service would take over SIGTERM, which the lane needs for saving a checkpoint.
             sys.modules["jax"].config.update("jax_enable_preemption_service", False)
             if os.environ["JAX_COORDINATOR_ADDRESS"].startswith("127."):
                 # With every node on one machine, CPU collectives need not listen on the network.
@@ -122,7 +130,7 @@ def _join_nodes_first(bridge: Any) -> None:
     bridge.backends = backends
 
 
-def _verify_version(planned: str, module: Any) -> None:
+def _verify_version(planned: str, module: ModuleType) -> None:
     if module.__version__.split(".")[:3] != planned.partition("+")[0].split(".")[:3]:
         fail(
             f"the flags were planned for jax {planned}, and {sys.executable} has {module.__version__}. "
@@ -130,12 +138,12 @@ def _verify_version(planned: str, module: Any) -> None:
         )
 
 
-def patches(rewrites: dict[str, Any], checks: dict[str, Any]) -> Patches:
-    found: Patches = {}
+def patches(rewrites: dict[str, object], checks: dict[str, Any]) -> Patches:
+    by_module: Patches = {}
     if rewrites.get("jax.distributed"):
-        found[_BRIDGE] = [("jax.distributed", _join_nodes_first)]
+        by_module[_BRIDGE] = [("jax.distributed", _join_nodes_first)]
     if checks:
-        found.setdefault(_BRIDGE, []).append(("jax.checks", partial(_watch_start, checks)))
+        by_module.setdefault(_BRIDGE, []).append(("jax.checks", partial(_verify_on_start, checks)))
     if "jax" in checks.get("versions", ()):
-        found["jax"] = [("jax.checks", partial(_verify_version, checks["versions"]["jax"]))]
-    return found
+        by_module["jax"] = [("jax.checks", partial(_verify_version, checks["versions"]["jax"]))]
+    return by_module

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
 
-if TYPE_CHECKING:
-    from . import Patches
+from .patching import Patches
 
 TESTED_WITH = "2.11 and 2.13"
 
-# Under torch.backends.
+# Rewrites that set an attribute, with its path under torch.backends.
 _ATTRIBUTES = {
     "matmul_tf32": "cuda.matmul.allow_tf32",
     "cudnn_tf32": "cudnn.allow_tf32",
     "fp16_reduction": "cuda.matmul.allow_fp16_reduced_precision_reduction",
     "bf16_reduction": "cuda.matmul.allow_bf16_reduced_precision_reduction",
 }
-# Under torch.backends.cuda.
+# Rewrites that call a function, with its name in torch.backends.cuda.
 _FUNCTIONS = {
     "math_attention_reduction": "allow_fp16_bf16_reduction_math_sdp",
     "blas": "preferred_blas_library",
@@ -30,15 +29,16 @@ _FUNCTIONS = {
 }
 
 
-def _apply(name: str, value: Any, torch: Any) -> None:
+def _apply(name: str, value: object, torch: ModuleType) -> None:
     if name in _FUNCTIONS:
         getattr(torch.backends.cuda, _FUNCTIONS[name])(value)
     elif name in _ATTRIBUTES:
-        # Reading it first finds a missing setting, which assigning would create.
+        # Read it first, so that a setting which this version lacks raises. Assigning would just create it.
         attrgetter(_ATTRIBUTES[name])(torch.backends)
         owner, _, attribute = _ATTRIBUTES[name].rpartition(".")
         setattr(attrgetter(owner)(torch.backends), attribute, value)
     else:
+        # The one rewrite left is cufft_plan_cache_size. It waits until the program starts CUDA.
         caches = torch.backends.cuda.cufft_plan_cache
 
         def set_cache_sizes() -> None:
@@ -48,6 +48,6 @@ def _apply(name: str, value: Any, torch: Any) -> None:
         torch.cuda._lazy_call(set_cache_sizes)
 
 
-def patches(rewrites: dict[str, Any], checks: dict[str, Any]) -> Patches:
-    own = {key: key.partition(".")[2] for key in rewrites if key.startswith("torch.")}
-    return {"torch": [(key, partial(_apply, name, rewrites[key])) for key, name in own.items()]} if own else {}
+def patches(rewrites: dict[str, object], checks: dict[str, object]) -> Patches:
+    names = {key: key.partition(".")[2] for key in rewrites if key.startswith("torch.")}
+    return {"torch": [(key, partial(_apply, name, rewrites[key])) for key, name in names.items()]} if names else {}

@@ -1,15 +1,11 @@
-"""Specs and site files as people write them, and interpolation beside OmegaConf's own."""
+"""Specs and site files as people write them."""
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from launcher.base.errors import BadValue, LaunchError
-from launcher.spec import omega
+from launcher.base.errors import LaunchError
 from launcher.spec.document import Document
 from launcher.spec.graph import build_job
 from launcher.spec.steps import Flags
-from launcher.spec.written import NotPlain, check_expansion, plainly_resolved
 
 SPEC = "vars: {word: grüß}\nresources:\n  gpu: T4\n  time: 1:30:00\n\nsteps:\n  a:\n    command: [echo, '${vars.word}', 3.10, off]\n"
 
@@ -70,42 +66,6 @@ def test_long_chains_are_refused(tmp_path):
 def test_a_swept_key_does_not_reach_an_alias_of_its_mapping(tmp_path):
     text = "steps:\n  a: {command: [x], env: &both {N: '0'}}\n  b: {command: [x], env: *both}\nsweep: {steps.a.env.N: [1, 2]}"
     assert [task.options.env["N"] for task in tasks(tmp_path, text)] == ["1", "2", "0"]
-
-
-PIECES = [
-    "${vars.a}",
-    "${vars.b}",
-    "${vars.c.d}",
-    "${output:x}",
-    "${output:1}",
-    "${output:null}",
-    "${oc.env:PATH}",
-    "${oc.env:UNSET_}",
-]
-TEXTS = st.lists(st.sampled_from([*PIECES, "$", "{", "}", "\\", " ", "x", "???", "'"]), max_size=3).map("".join)
-SCALARS = st.none() | st.integers(-2, 2) | st.sampled_from([0.5, 1e22, "", "1"]) | TEXTS
-VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.fixed_dictionaries({"d": SCALARS})
-
-
-@settings(max_examples=400)
-@given(
-    st.fixed_dictionaries(dict.fromkeys("abc", VALUES)),
-    TEXTS,
-    st.dictionaries(st.sampled_from(["vars.a", "vars.c.d", "new.key"]), SCALARS, max_size=1),
-)
-def test_what_is_resolved_plainly_is_what_omegaconf_gives(variables, text, point):
-    written = {"vars": variables, "used": text}
-    try:
-        check_expansion(written)
-        plain = plainly_resolved(written, point)
-    except (NotPlain, BadValue):
-        return
-    assert repr(plain) == repr(omega.resolved(written, point))
-
-
-def test_the_usual_interpolations_are_plain():
-    written = {"vars": {"a": 1, "b": "${vars.a}/x"}, "used": ["${vars.b}", "${output:step}/${vars.a}"]}
-    assert plainly_resolved(written, {"vars.a": 2})["used"] == ["2/x", "${output:step}/2"]
 
 
 def test_a_name_in_an_error_is_not_terminal_markup(workspace):

@@ -1,0 +1,34 @@
+"""Helpers for a spec that is still nested dicts and lists."""
+
+from collections.abc import Mapping
+
+from ..base.errors import Key
+from ..base.typed import Plain
+
+# A spec, or a part of one, before validation.
+type RawSpec = dict[str, Plain]
+
+
+def flatten[Value](mapping: Mapping[str, Value]) -> dict[str, Value]:
+    """Turns `{"a": {"b": 1}}` into `{"a.b": 1}`."""
+    flat: dict[str, Value] = {}
+    for key, value in mapping.items():
+        inner = flatten(value) if isinstance(value, dict) else None
+        flat |= {key: value} if inner is None else {f"{key}.{name}": item for name, item in inner.items()}
+    return flat
+
+
+def value_at[Default](tree: Plain, key: Key, default: Default) -> Plain | Default:
+    """The value that `key` leads to through nested dicts, or `default` if there is none."""
+    for part in key:
+        if not isinstance(tree, dict) or part not in tree:
+            return default
+        tree = tree[part]
+    return tree
+
+
+def names_in(spec: RawSpec, section: str) -> list[str]:
+    """The keys of a top-level section. For `vars`, nested variables are listed too, by their dotted names."""
+    if not isinstance(entries := spec.get(section), dict):
+        return []
+    return [*entries, *flatten(entries)] if section == "vars" else list(entries)

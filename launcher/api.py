@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from .base.errors import LaunchError, Refusal
 from .base.units import SHARED_MEMORY_TIERS
@@ -64,7 +63,7 @@ def devices() -> tuple[Device, ...]:
 
 
 def facts(gpu: str | None = None, *, python: str = sys.executable) -> TargetFacts:
-    """Of the visible cards or the named one, and of the packages that `python` has."""
+    """The facts about the visible cards, or about the named one, and about the packages that `python` has."""
     options, target = Options(python=python), target_for(_request(gpu), os.environ)
     software, cards = software_for((), options, target, os.environ), target.cards
     least_shared = min((card.shared_memory or 0 for card in cards), default=0)
@@ -82,7 +81,7 @@ def facts(gpu: str | None = None, *, python: str = sys.executable) -> TargetFact
     )
 
 
-def plan(command: Sequence[str] = (sys.executable,), *, gpu: str | None = None, **options: Any) -> Plan:
+def plan(command: Sequence[str] = (sys.executable,), *, gpu: str | None = None, **options: object) -> Plan:
     """What `launch exec` would do. `options` are a spec's `env`, `rewrites`, `rules`, `resources` and `python`."""
     check_keys(options, OPTION_KEYS, ())
     return plan_command(command, parse_options(options, ()), _request(gpu), os.environ)

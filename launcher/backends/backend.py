@@ -1,4 +1,4 @@
-"""Where tasks run. A backend is a subclass of `Backend` with an entry point in the group `launcher.backends`."""
+"""What a backend has to do."""
 
 import os
 from abc import ABC, abstractmethod
@@ -20,13 +20,15 @@ class NoSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Activity:
+    """What the backend knows of a run that the stored statuses do not say."""
+
     # Whether anything may still change the run's statuses.
     is_active: bool
-    # Tasks that nothing will run any more, and what to say of one that is unfinished.
+    # Tasks whose job has ended, each with the cause and the detail to report if it recorded no result.
     ended: Mapping[str, tuple[Cause, str]] = field(default_factory=dict)
-    # Why a task is in the queue.
+    # By task id, why the task is still in the queue.
     waiting: Mapping[str, str] = field(default_factory=dict)
-    # The backend did not answer, so the statuses may be stale.
+    # Set if the backend did not answer, in which case the statuses may be stale.
     problem: str | None = None
 
 
@@ -41,7 +43,7 @@ class Backend(ABC):
     def __init__(self, name: str, settings: Any) -> None:
         self.name = name
         self.settings = settings
-        # For an hour, by card and for "cpu".
+        # The prices for an hour, by card and for "cpu".
         self.prices: dict[str, float] = {}
 
     def inherited(self) -> Mapping[str, str]:
@@ -65,7 +67,7 @@ class Backend(ABC):
 
     @abstractmethod
     def notes(self, resources: Resources) -> list[str]:
-        """Where the backend cannot give quite what was asked."""
+        """Notes for the user, where the backend cannot give quite what was asked for."""
 
     @abstractmethod
     def submitting(self, run: Run) -> AbstractContextManager[None]:
@@ -73,7 +75,7 @@ class Backend(ABC):
 
     @abstractmethod
     def poll(self, run: Run, unfinished: Collection[str]) -> Activity:
-        """Called often, and before the statuses are read, which it brings up to date if they are kept elsewhere."""
+        """Called often, just before the statuses are read. If they are kept elsewhere, it brings them up to date."""
 
     @abstractmethod
     def cancel(self, run: Run) -> None:

@@ -16,6 +16,7 @@ def _lock_path(run: Run) -> Path:
 
 
 def claim(run: Run) -> IO[bytes]:
+    """Locks the run until the returned file is closed. Raises if the run is claimed already."""
     # `is_claimed` holds the lock for an instant, so one refusal proves nothing.
     for _ in range(_CLAIM_TRIES):
         if lock := try_lock(_lock_path(run)):

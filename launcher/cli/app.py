@@ -29,7 +29,8 @@ class _Verbs(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _VERBS:
             raise click.UsageError(f"there is no command {cmd_name!r}. {suggest(cmd_name, _VERBS)}", ctx)
-        return getattr(importlib.import_module(f"{__package__}.commands.{cmd_name}"), cmd_name)
+        verb: click.Command = getattr(importlib.import_module(f"{__package__}.commands.{cmd_name}"), cmd_name)
+        return verb
 
 
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
@@ -44,7 +45,7 @@ def launch() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    # Imports and planning make many objects and hardly any garbage.
+    # Imports and planning make many objects and hardly any garbage, so collecting less often starts sooner.
     set_threshold(100_000)
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
@@ -66,6 +67,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
             click.echo("\n".join(map(printable, f"error: {message}".split("\n"))), err=True)
         if "--json" in takewhile("--".__ne__, arguments):
             click.echo(json.dumps({"error": message}))
-    # Spares the interpreter a last look for garbage.
+    # Saves the garbage collection that Python does as it exits.
     freeze()
     sys.exit(status)

@@ -1,21 +1,23 @@
 """Arguments that several verbs share."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import reduce
+from collections.abc import Callable
+from dataclasses import fields
+from functools import wraps
 from pathlib import Path
-from typing import Any
 
 import click
 
-from ..base.errors import BadValue, Key, LaunchError, suggest
+from ..base.errors import LaunchError
+from ..control.requests import CommandRequest, JobRequest
 from ..hardware.catalog import card_names
-from ..hardware.target import ANY_CARD, AUTO_CARD, NO_CARD, GpuRequest, UnknownCard
-from ..spec.schema import Options, Parallel, Task
+from ..hardware.target import ANY_CARD, AUTO_CARD, NO_CARD, GpuRequest
+from ..spec.schema import Parallel
 from ..store.home import Home
-from ..store.runs import Run, run_ids
+from ..store.runs import run_ids
+
+# A verb's function, which returns its exit status or None for 0.
+type Verb = Callable[..., int | None]
 
 
 def complete_runs(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
@@ -26,22 +28,9 @@ def _complete_cards(context: click.Context, parameter: click.Parameter, typed: s
     return [name for name in (*card_names(), ANY_CARD, AUTO_CARD, NO_CARD) if name.startswith(typed.lower())]
 
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout.")
-detach_option = click.option("--detach", is_flag=True, help="Return at once. The run outlives this terminal.")
-run_argument = click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_runs)
-task_argument = click.argument("task", metavar="[TASK]", required=False)
-
-
-def chosen_tasks(run_id: str | None, name: str | None) -> tuple[Run, list[Task]]:
-    """One argument alone is a step or task, unless it looks like a run's id."""
-    if name is None and run_id is not None and not re.match(r"\d{8}-", run_id):
-        run_id, name = None, run_id
-    run = Run.find(Home.find(), run_id)
-    chosen = [task for task in run.record.tasks if name is None or f"{task.id}.".startswith(f"{name}.")]
-    if not chosen:
-        steps = dict.fromkeys(task.step for task in run.record.tasks)
-        raise LaunchError(f"run {run.id} has no step or task {name!r}. {suggest(str(name), steps)}")
-    return run, chosen
+def run_and_task(run_id: str | None, task: str | None) -> tuple[str | None, str | None]:
+    """Of `[RUN] [TASK]`, one argument alone is a step or task, unless it looks like a run's id."""
+    return (None, run_id) if task is None and not re.match(r"\d{8}-", run_id or "") else (run_id, task)
 
 
 def _parse_gpu(context: click.Context, parameter: click.Parameter, text: str | None) -> GpuRequest | None:
@@ -61,71 +50,50 @@ def _parse_cost(context: click.Context, parameter: click.Parameter, text: str | 
     return None if text is None else float(text)
 
 
+def _as_request(kind: type, *parameters: Callable[[Verb], Verb]) -> Callable[[Verb], Verb]:
+    """Adds a parameter for each field of the dataclass `kind`, and passes them to the verb as one `request`."""
+
+    def decorate(verb: Verb) -> Verb:
+        @wraps(verb)
+        def with_request(**values: object) -> int | None:
+            return verb(request=kind(**{field.name: values.pop(field.name) for field in fields(kind)}), **values)
+
+        decorated: Verb = with_request
+        for parameter in reversed(parameters):
+            decorated = parameter(decorated)
+        return decorated
+
+    return decorate
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on stdout.")
+detach_option = click.option("--detach", is_flag=True, help="Return at once. The run outlives this terminal.")
+run_argument = click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_runs)
+task_argument = click.argument("task", metavar="[TASK]", required=False)
 cost_option = click.option(
     "--max-cost", metavar="AMOUNT", callback=_parse_cost, help="Stop at this cost, by the site's prices."
 )
-_gpus_option = click.option(
-    "--gpu",
-    "gpus",
-    metavar="CARD[:N]",
-    callback=_parse_gpus,
-    shell_complete=_complete_cards,
-    help="The card, such as t4, h100:2, any or none. Of a list, or with auto, the cheapest that fits.",
-)
-_gpu_option = click.option(
-    "--gpu",
-    metavar="CARD[:N]",
-    callback=_parse_gpu,
-    shell_complete=_complete_cards,
-    help="The card, such as t4, h100:2, any or none.",
-)
-_parallel_option = click.option(
-    "--parallel", type=click.Choice(Parallel, case_sensitive=False), help="The mesh over several cards."
-)
-
-
-def _all_of(*decorators: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda command: reduce(lambda decorated, decorator: decorator(decorated), reversed(decorators), command)
-
-
-job_arguments = _all_of(
+_CARD_HELP = "The card, such as t4, h100:2, any or none."
+job_request = _as_request(
+    JobRequest,
     click.argument("spec", type=click.Path(path_type=Path)),
     click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1),
-    _gpus_option,
-    _parallel_option,
     click.option(
-        "--on", "backend", metavar="WHERE", default="local", show_default=True, help="local, slurm, modal or a site."
+        "--gpu",
+        "gpus",
+        metavar="CARD[:N]",
+        callback=_parse_gpus,
+        shell_complete=_complete_cards,
+        help=f"{_CARD_HELP} Of a list, or with auto, the cheapest that fits.",
     ),
+    click.option("--parallel", type=click.Choice(Parallel, case_sensitive=False), help="The mesh over several cards."),
+    click.option("--on", metavar="WHERE", default="local", show_default=True, help="local, slurm, modal or a site."),
 )
-command_options = _all_of(
-    _gpu_option,
-    click.option(
-        "--python", metavar="PATH", help="The interpreter whose packages count, if it is not the evident one."
-    ),
+command_request = _as_request(
+    CommandRequest,
+    click.option("--gpu", metavar="CARD[:N]", callback=_parse_gpu, shell_complete=_complete_cards, help=_CARD_HELP),
+    click.option("--python", metavar="PATH", help="The interpreter that the command runs, if its words do not say."),
     click.option("--spec", type=click.Path(path_type=Path), help="Take env, rewrites and rules from this file."),
     click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="As in rewrites.torch.blas=cublaslt."),
     click.option("--disable", metavar="RULE", multiple=True, help="Turn a rule off."),
 )
-
-
-@contextmanager
-def read_options(
-    gpu: GpuRequest | None, python: str | None, spec: Path | None, overrides: Sequence[str], disable: Sequence[str]
-) -> Iterator[tuple[Options, GpuRequest | None]]:
-    """Takes what `command_options` gathered. An error in the block gets the place of the setting that caused it."""
-    # Verbs that read no spec are spared these imports.
-    from ..spec.document import Document
-    from ..spec.graph import shared_options
-
-    document = Document(spec, overrides)
-    with document.locating_errors():
-        options = shared_options(document)
-        rules = replace(options.rules, disable=(*options.rules.disable, *disable))
-        try:
-            yield replace(options, rules=rules, python=python or options.python), gpu
-        except UnknownCard as error:
-            raise blame_card(error, gpu, ()) from None
-
-
-def blame_card(error: UnknownCard, flag: GpuRequest | None, scope: Key) -> LaunchError:
-    return LaunchError(f"--gpu: {error}") if flag else BadValue((*scope, "resources", "gpu"), str(error))

@@ -1,71 +1,154 @@
-"""A run as it stands now."""
+"""A handle on a run: its statuses as they stand now, and waiting for it, cancelling it and fetching its outputs."""
 
 import json
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Self
 
-from ..backends.backend import Activity
+from ..backends import Activity
+from ..backends.polling import Backoff
 from ..backends.registry import backend_of
+from ..base.errors import LaunchError, suggest
 from ..base.typed import structure
-from ..cli.render.text import printable, say
+from ..lane import Display
+from ..plugins import load_lane
 from ..protocol import Progress
+from ..spec.schema import Task
+from ..store.home import Home
+from ..store.readiness import Readiness
 from ..store.records import Cause, State, TaskStatus
 from ..store.runs import Run, overall_state
+from .requests import Notify
 
 
-class RunView:
-    def __init__(self, run: Run) -> None:
+class RunHandle:
+    def __init__(self, run: Run, notify: Notify) -> None:
         self.run = run
         self.backend = backend_of(run)
+        # By task id, as of the last `refresh`.
         self.statuses = dict.fromkeys(run.tasks, TaskStatus())
-        self._open = dict.fromkeys(run.tasks)
-        self.active = True
-        self._problem: str | None = None
+        # Whether any process or queued job may still change them.
+        self.is_active = True
+        self._notify = notify
+        self._unfinished = dict.fromkeys(run.tasks)
+        self._readiness = Readiness(lambda task_id: self.statuses[task_id].state)
+        self._backend_problem: str | None = None
+        self._displays: dict[str | None, Display] = {None: Display()}
         self.refresh()
+
+    @classmethod
+    def open(cls, run_id: str | None, notify: Notify) -> Self:
+        """With no id, the latest run."""
+        return cls(Run.find(Home.find(), run_id), notify)
 
     @property
     def state(self) -> State:
         return overall_state(self.statuses.values())
 
     def refresh(self) -> list[str]:
-        """Reads the statuses that can still change, and returns the ids of those that did."""
-        # Asked first: once nothing is active, what is read next is final.
-        activity = self.backend.poll(self.run, self._open)
-        self.active = activity.is_active
-        if activity.problem and activity.problem != self._problem:
-            say(printable(f"warning: the statuses may be stale: {activity.problem}"))
-        self._problem = activity.problem
-        touched, changed = self.run.touched_tasks(), []
-        for task_id in list(self._open):
-            status = self.run.status(task_id) if task_id in touched else TaskStatus()
+        """Reads the statuses that can still change, and returns the ids of the tasks whose state or attempt did."""
+        # The backend is asked first: if nothing is active by then, the statuses that are read next are final.
+        activity = self.backend.poll(self.run, self._unfinished)
+        self.is_active = activity.is_active
+        if activity.problem and activity.problem != self._backend_problem:
+            self._notify(f"warning: the statuses may be stale: {activity.problem}")
+        self._backend_problem = activity.problem
+        started, changed = self.run.touched_tasks(), []
+        for task_id in list(self._unfinished):
+            status = self.run.status(task_id) if task_id in started else TaskStatus()
             if status.state.is_active:
-                status = self._as_it_stands(task_id, status, activity)
+                status = self._corrected(task_id, status, activity)
             if (status.state, status.attempts) != (self.statuses[task_id].state, self.statuses[task_id].attempts):
                 changed.append(task_id)
             self.statuses[task_id] = status
             if not status.state.is_active:
-                del self._open[task_id]
+                del self._unfinished[task_id]
         return changed
 
-    def _as_it_stands(self, task_id: str, status: TaskStatus, activity: Activity) -> TaskStatus:
-        """A task whose worker is gone cannot record that itself."""
-        if self.active and task_id not in activity.ended:
+    def _corrected(self, task_id: str, status: TaskStatus, activity: Activity) -> TaskStatus:
+        """A stored status stays pending or running if its worker is gone, so the backend has to say what happened."""
+        if self.is_active and task_id not in activity.ended:
             return replace(status, detail=activity.waiting.get(task_id, status.detail))
-        needs = {need: self.statuses[need].state for need in self.run.tasks[task_id].needs}
         if self.run.cancel_request.exists():
             return replace(status, state=State.CANCELLED, cause=None, detail=None)
-        if unmet := [need for need, state in needs.items() if not state.is_done]:
-            return replace(status, state=State.SKIPPED, detail=f"it needs {unmet[0]}")
+        if skipped := self._readiness.skipped(self.run.tasks[task_id], status, can_wait=False):
+            return skipped
         if task_id not in activity.ended and status.state == State.PENDING:
             return replace(status, state=State.SKIPPED, detail="the run's supervisor is gone")
         cause, detail = activity.ended.get(task_id, (Cause.LOST, "its worker is gone"))
         return replace(status, state=State.FAILED, cause=cause, detail=detail)
 
+    def watch(self) -> Iterator[list[str]]:
+        """Refreshes until the run has ended, and yields each time what `refresh` returned."""
+        backoff = Backoff(shortest=0.01, longest=0.2, share=0.05)
+        yield self.refresh()
+        while self.is_active:
+            backoff.sleep()
+            yield self.refresh()
+
+    def request_cancel(self) -> None:
+        """Does not wait. Call it again at each refresh, since a submission under way puts a cancel off."""
+        self.backend.cancel(self.run)
+
+    def cancel(self) -> None:
+        """Stops the run, and waits until all its processes have ended."""
+        for _ in self.watch():
+            if self.is_active:
+                self.request_cancel()
+
     def running(self) -> list[str]:
-        return [task_id for task_id in self._open if self.statuses[task_id].state == State.RUNNING]
+        return [task_id for task_id in self._unfinished if self.statuses[task_id].state == State.RUNNING]
 
     def progress(self, task_id: str) -> Progress | None:
         with suppress(FileNotFoundError, ValueError):
             if self.statuses[task_id].state == State.RUNNING:
                 return structure(Progress, json.loads(self.run.progress_file(task_id).read_bytes()))
         return None
+
+    def outputs(self) -> dict[str, Path]:
+        """By the id of each finished task. On a backend with a file system of its own they are here after `fetch`."""
+        return {task_id: output for task_id, status in self.statuses.items() if (output := self.run.output(status))}
+
+    def display(self, task: Task) -> Display:
+        """How the task's lane wants its results shown."""
+        if task.lane not in self._displays:
+            try:
+                self._displays[task.lane] = load_lane(str(task.lane)).display
+            except LaunchError as error:
+                self._notify(f"note: the results of {task.lane} are shown as a command's would be, since {error}")
+                self._displays[task.lane] = Display()
+        return self._displays[task.lane]
+
+    def select(self, name: str | None) -> list[Task]:
+        """The tasks of a step, one task with its shards, or with no name all of them."""
+        tasks = self.run.record.tasks
+        if chosen := [task for task in tasks if name is None or f"{task.id}.".startswith(f"{name}.")]:
+            return chosen
+        steps = dict.fromkeys(task.step for task in tasks)
+        raise LaunchError(f"run {self.run.id} has no step or task {name!r}. {suggest(str(name), steps)}")
+
+    def logs(self, tasks: Sequence[Task], *, follow: bool = False) -> Iterator[tuple[Task, Path]]:
+        """Brings each task's log up to date, and yields it. With `follow`, again and again until the task ends."""
+        for _ in self.watch():
+            self.backend.fetch_logs(self.run, [task.id for task in tasks])
+            yield from ((task, self.run.log(task.id)) for task in tasks)
+            tasks = [task for task in tasks if self.statuses[task.id].state.is_active]
+            if not (follow and tasks):
+                return
+
+    def fetch(self, tasks: Sequence[Task], copy_to: Path | None = None) -> dict[str, Path]:
+        """Brings the tasks' logs and outputs to this machine. Returns where each output is, or where its copy is."""
+        outputs = {task.id: output for task in tasks if (output := self.run.output(self.statuses[task.id]))}
+        if copy_to and (taken := [copy_to / task_id for task_id in outputs if (copy_to / task_id).exists()]):
+            raise LaunchError(f"{taken[0]} exists, and would be overwritten. Move it, or give --to another folder.")
+        self.backend.fetch_logs(self.run, [task.id for task in tasks])
+        for task_id, output in outputs.items():
+            self.backend.fetch_output(self.run, self.statuses[task_id])
+            if copy_to:
+                outputs[task_id] = shutil.copytree(output, copy_to.absolute() / task_id)
+        if missing := len(tasks) - len(outputs):
+            self._notify(f"note: {missing} of {len(tasks)} tasks have no output. See `launch status {self.run.id}`.")
+        return outputs

@@ -1,113 +1,90 @@
-"""The report as one HTML page, with no script and nothing to fetch."""
+"""The report as one HTML page, with no script and nothing to fetch. Jinja escapes every value that goes into it."""
 
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from html import escape
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-from ..spec.schema import Task
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from ..lane import Curve, Scatter
 from ..store.costs import total_cost
-from ..store.records import TaskStatus
+from ..store.records import State, TaskStatus
 from ..store.runs import overall_state
-from .charts import chart, graph
-from .results import Curve, Results, curves, differences, is_number, metric_tables, task_table
-
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_CURVES = {
-    "train_kl": ("Training loss (KL)", "step"),
-    "validation_kl": ("Validation loss (KL)", "step"),
-    "error_by_layer": ("Error by layer, as a share of the hidden state", "layer"),
-}
+from .charts import Chart, lay_out_graph
+from .curves import Points, is_number, read_curves
+from .results import Results, difference_table, metric_tables, task_table
 
 
-def _cell(value: Any) -> str:
+def render_page(runs: Sequence[Results]) -> str:
+    """Of one run, or of two with their differences."""
+    templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
+    templates.tests["plottable"], templates.filters["cell"] = is_number, _cell
+    return templates.get_template("page.html").render(
+        title=" and ".join(dict.fromkeys(results.run.record.name for results in runs)),
+        runs=list(map(_run_sections, runs)),
+        differences=difference_table(*runs) if len(runs) == 2 else None,
+        charts=_charts(runs),
+    )
+
+
+def _cell(value: object) -> str:
     if is_number(value):
-        digits = "d" if isinstance(value, int) else ".0f" if 1e4 <= value < 1e9 else ".4g"
-        return f'<td class="number">{value:{digits}}</td>'
-    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return f"<td>{escape(text)}</td>"
+        return format(value, "d" if isinstance(value, int) else ".0f" if 1e4 <= value < 1e9 else ".4g")
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    head = "".join(f"<th>{escape(name)}</th>" for name in header)
-    body = "".join(f"<tr>{''.join(map(_cell, each))}</tr>" for each in rows)
-    return f'<div class="wide"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>' if body else ""
-
-
-def _graph(results: Results) -> str:
-    """One node for each step, since a sweep's tasks can be thousands."""
-    needs: dict[str, dict[str, None]] = {}
+def _run_sections(results: Results) -> dict[str, object]:
+    # The graph has a node for each step, since a sweep's tasks can be thousands.
+    needs: dict[str, dict[str, None]] = defaultdict(dict)
     statuses: dict[str, list[TaskStatus]] = defaultdict(list)
     for task, status in results.tasks():
         earlier = (results.run.tasks[other].step for other in task.needs)
-        needs.setdefault(task.step, {}).update(dict.fromkeys(step for step in earlier if step != task.step))
+        needs[task.step].update(dict.fromkeys(step for step in earlier if step != task.step))
         statuses[task.step].append(status)
-    states = {}
-    for step, found in statuses.items():
-        state = found[0].state if len({each.state for each in found}) == 1 else overall_state(found)
-        states[step] = state.value, state.value + f", {len(found)} tasks" * (len(found) > 1)
-    return f'<div class="wide">{graph({step: list(others) for step, others in needs.items()}, states)}</div>'
+    return {
+        "id": results.run.id,
+        "record": results.run.record,
+        "started": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(results.run.record.created)),
+        "state": overall_state(results.statuses.values()),
+        "cost": total_cost(results.statuses.values()),
+        "nodes": lay_out_graph({step: list(others) for step, others in needs.items()}),
+        "steps": {step: (_step_state(of_step), len(of_step)) for step, of_step in statuses.items()},
+        "tasks": task_table(results),
+        "metrics": metric_tables(results),
+        "plans": _plans(results),
+    }
 
 
-def _charts(runs: Sequence[Results]) -> str:
-    series: dict[str, dict[str, Curve]] = defaultdict(dict)
-    sizes: dict[str, Curve] = {}
+def _step_state(statuses: Sequence[TaskStatus]) -> State:
+    return statuses[0].state if len({status.state for status in statuses}) == 1 else overall_state(statuses)
+
+
+def _charts(runs: Sequence[Results]) -> list[Chart]:
+    """Tasks share a chart if their lanes describe it alike."""
+    curves: dict[Curve, dict[str, Points]] = defaultdict(dict)
+    scatters: dict[Scatter, dict[str, Points]] = defaultdict(dict)
     for results in runs:
         for task, status in results.tasks():
-            name = task.label + f" of {results.run.id}" * (len(runs) > 1)
-            for kind, curve in curves(results.run, task.id, status).items():
-                series[kind][name] = curve
-            if all(map(is_number, point := (status.metrics.get("size_mib"), status.metrics.get("kl")))):
-                sizes[name] = [point]  # type: ignore[list-item]
-    figures = [chart("KL against size", "size (MiB)", sizes, joined=False)] if sizes else []
-    figures += [chart(*_CURVES.get(kind, (kind, "step")), curves) for kind, curves in series.items()]
-    return f'<div class="charts">{"".join(figures)}</div>' if figures else ""
+            label, display = f"{task.label} of {results.run.id}" if runs[1:] else task.label, results.display(task)
+            for name, points in read_curves(results.run, task.id, status).items():
+                curves[display.curves.get(name, Curve(name))][label] = points
+            for scatter in display.scatters:
+                x, y = status.metrics.get(scatter.x_metric), status.metrics.get(scatter.y_metric)
+                if is_number(x) and is_number(y):
+                    scatters[scatter][label] = [(x, y)]
+    charts = [Chart(scatter.title, scatter.x_label, series, has_lines=False) for scatter, series in scatters.items()]
+    return charts + [Chart(curve.title, curve.x_label, series) for curve, series in curves.items()]
 
 
-def _plans(results: Results) -> str:
-    steps: dict[str, dict[str, Task]] = {}
+def _plans(results: Results) -> dict[tuple[str, object], dict[str, None]]:
+    """The steps that share a plan, by its target and its rows of rule, change and reason."""
+    steps_by_plan: dict[tuple[str, object], dict[str, None]] = defaultdict(dict)
     for task, status in results.tasks():
         if plan := status.plan or results.run.submitted_plan(task.id):
             rows = [(rule.id, ", ".join(rule.changes), rule.why) for rule in plan.rules]
             by_rules = " ".join(change for rule in plan.rules for change in rule.changes)
-            own = {name: value for name, value in (plan.env | plan.rewrites).items() if name not in by_rules}
-            rows += [("", f"{name} = {value}", "set by the spec") for name, value in own.items()]
-            changes = _table(("rule", "change", "why"), rows) or "<p>Nothing is changed.</p>"
-            steps.setdefault(f"{escape(str(plan.target))}</summary>{changes}", {})[task.step] = task
-    return "".join(
-        f"<details open><summary>{escape(', '.join(names))} on {rest}</details>" for rest, names in steps.items()
-    )
-
-
-def _summary(results: Results) -> str:
-    record, cost = results.run.record, total_cost(results.statuses.values())
-    started = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(record.created))
-    text = f"Run {results.run.id} of {record.spec}, on {record.backend}, started {started}: "
-    text += f"{overall_state(results.statuses.values())}{'' if cost is None else f', at a cost of {cost:.4g}'}."
-    return f"<p>{escape(text)}</p>"
-
-
-def page(runs: Sequence[Results]) -> str:
-    """Of one run, or of two with their differences."""
-    sections: dict[str, str] = {}
-    if len(runs) == 2:
-        header = "task", "key", *(results.run.id for results in runs)
-        sections["Differences"] = _table(header, differences(*runs)) or "<p>There are none.</p>"
-    for results in runs:
-        of = f" of {results.run.id}" * (len(runs) > 1)
-        sections |= {f"Graph{of}": _graph(results), f"Tasks{of}": _table(*task_table(results))}
-        sections[f"Results{of}"] = "".join(_table(*each) for each in metric_tables(results))
-    sections["Curves"] = _charts(runs)
-    sections |= {"Rewrites" + f" of {each.run.id}" * (len(runs) > 1): _plans(each) for each in runs}
-    title = escape(" and ".join(dict.fromkeys(results.run.record.name for results in runs)))
-    return (
-        f'<!DOCTYPE html><html lang="en"><head><meta charset="utf-8"><title>{title}</title>'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<style>{Path(__file__).with_suffix('.css').read_text()}</style></head><body><h1>{title}</h1>"
-        f"{''.join(map(_summary, runs))}"
-        f"{''.join(f'<h2>{name}</h2>{body}' for name, body in sections.items() if body)}</body></html>\n"
-    )
+            by_spec = {name: value for name, value in (plan.env | plan.rewrites).items() if name not in by_rules}
+            rows += [("", f"{name} = {value}", "set by the spec") for name, value in by_spec.items()]
+            steps_by_plan[str(plan.target), tuple(rows)][task.step] = None
+    return steps_by_plan

@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ..base.errors import LaunchError
 from ..base.typed import unstructure
@@ -49,7 +48,7 @@ def cache_key(task: Task, plan: Plan, upstream: Mapping[str, str], directory: st
 
 
 def key_in_run(run: Run, task_id: str, plan: Plan) -> str:
-    """Once the tasks before it are done. A snapshot's copies give the key that the originals would."""
+    """The key of a task whose needs are done. A snapshot's copies give the same key as the originals would."""
     task, digests = replace(run.placed_task(task_id), command=run.tasks[task_id].command), Digests(run.home)
     earlier = {other: run.status(other) for other in (*task.inputs.values(), *task.merges)}
     upstream = {other: each.key or digests.of(run.home.path / str(each.output)) for other, each in earlier.items()}
@@ -69,7 +68,8 @@ def lookup(home: Home, key: str, status: TaskStatus) -> TaskStatus | None:
 
 
 def with_output(status: TaskStatus, home: Home, folder: Path) -> TaskStatus:
-    metrics: dict[str, Any] = {}
+    """The status with this output, and with the metrics and warnings that the child left in it."""
+    metrics: dict[str, object] = {}
     warnings = []
     if (folder / WARNINGS_FILE).is_file():
         warnings = (folder / WARNINGS_FILE).read_text(errors="replace").splitlines()

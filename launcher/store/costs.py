@@ -1,7 +1,6 @@
 """Prices, and what tasks have cost at them. The currency is the site's own."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from ..base.errors import BadValue, Key
 from ..base.typed import structure
@@ -13,7 +12,7 @@ from .records import TaskStatus
 CPU = "cpu"
 
 
-def read_prices(given: Any, key: Key) -> dict[str, float]:
+def read_prices(given: object, key: Key) -> dict[str, float]:
     prices = {name.lower(): price for name, price in structure(dict[str, float], given, key).items()}
     for name, price in prices.items():
         if price < 0:
@@ -22,14 +21,17 @@ def read_prices(given: Any, key: Key) -> dict[str, float]:
 
 
 def card_price(prices: Mapping[str, float], name: str) -> float | None:
-    """The price under the card's own id beats one under a name that it shares."""
+    """A price under the card's own id, such as a100-80gb, beats one under an alias that it shares, such as a100."""
     own = {fold(name), *(fold(card.id) for card in find_cards(name)[:1])}
     matching = [known for known in prices if known != CPU and same_card(known, name)]
     return next((prices[known] for known in sorted(matching, key=lambda known: fold(known) not in own)), None)
 
 
 def hourly_price(prices: Mapping[str, float], resources: Resources, target: Target) -> float | None:
-    """None if a card has no price. CPUs with no price are free, and those that stand in for a card cost as it does."""
+    """What a task costs for an hour, or None if its card has no price.
+
+    CPUs with no price are free. Under the CPU fallback, a task costs what the card that it asked for would.
+    """
     if not prices:
         return None
     # The backend may have given a better card than the one that it bills for.
@@ -48,3 +50,7 @@ def total_cost(statuses: Iterable[TaskStatus]) -> float | None:
 
 def is_spent(budget: float | None, statuses: Iterable[TaskStatus]) -> bool:
     return budget is not None and (total_cost(statuses) or 0) >= budget
+
+
+def money(cost: float | None) -> str:
+    return "" if cost is None else f"{cost:.2f}" if cost >= 0.1 or not cost else f"{cost:.2g}"

@@ -5,21 +5,20 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ..base.files import write_json
 from .home import Home
 
-# Smaller files are hashed each time, which also keeps a quick edit from hiding within one tick of the clock.
+# Smaller files are hashed every time, so that two edits within one tick of the clock cannot look the same.
 _REMEMBERED_BYTES = 8 * 2**20
 
 
-def digest_of(value: Any) -> str:
+def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 class Digests:
-    """Reads each path once. Large files' hashes are remembered in the state folder, by their inode's times."""
+    """Reads each path once. A large file's hash is kept in the state folder until its inode changes."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -50,7 +49,7 @@ class Digests:
         memo = self._home.digests / digest_of(identity) if stat.st_size >= _REMEMBERED_BYTES else None
         if memo is not None:
             with suppress(OSError, ValueError):
-                return json.loads(memo.read_bytes())
+                return str(json.loads(memo.read_bytes()))
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         if memo is not None:

@@ -29,8 +29,8 @@ class Collector:
     def __init__(self, home: Home, *, dry_run: bool) -> None:
         self._home, self._dry_run = home, dry_run
 
-    def users_of_runs(self, kept: Collection[str]) -> dict[str, str]:
-        """By the id of a run whose folder a kept one names, that kept one."""
+    def readers(self, kept: Collection[str]) -> dict[str, str]:
+        """For each run whose folder is named in the record of a kept run, the id of that kept run."""
         named = {run_id: _RUN_ID.findall(Run(self._home, run_id).record_text()) for run_id in kept}
         return {other: run_id for run_id, others in named.items() for other in others if other != run_id}
 
@@ -57,7 +57,7 @@ class Collector:
                     yield self._remove(path)
 
     def _keys_of(self, run_ids: Collection[str]) -> set[str]:
-        """Those of their tasks, and those that their specs name by path."""
+        """The cache keys of these runs' tasks, and of the cache entries that their specs name by path."""
         keys: set[str | None] = set()
         for run in (Run(self._home, run_id) for run_id in run_ids):
             keys |= {run.status(task_id, strict=True).key for task_id in run.touched_tasks()}
@@ -65,7 +65,7 @@ class Collector:
         return {key for key in keys if key}
 
     def _inside(self, folder: Path) -> list[Path]:
-        """Nothing, if the folder is a link that leaves the state folder."""
+        """The folder's entries, or none if it is a link that leads out of the state folder."""
         is_ours = folder.is_dir() and folder.resolve().is_relative_to(self._home.path.resolve())
         return sorted(folder.iterdir()) if is_ours else []
 

@@ -45,7 +45,7 @@ class Home:
 
     @contextmanager
     def locked(self, *, exclusive: bool = False) -> Iterator[None]:
-        """Shared from a run's first look in the cache until its record names what it found. `gc` has it alone."""
+        """A submitter shares this lock from its first look in the cache until its run is recorded. `gc` waits."""
         self.create()
         (self.path / "gc.lock").touch()
         with try_lock(self.path / "gc.lock", shared=not exclusive, wait=True) or nullcontext():

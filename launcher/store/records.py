@@ -1,8 +1,9 @@
 """What is stored about a run. A field added later needs a default, so that older records still open."""
 
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from typing import Self
 
 from ..rules.failures import Diagnosis
 from ..rules.plan import Plan
@@ -44,7 +45,7 @@ class Snapshot:
     directory: str
     # The folder that was copied.
     root: str
-    # By the path that a task names.
+    # By a path that a task names, where the job finds it.
     moved: dict[str, str]
     # Copies of the project's folders that are on Python's path.
     python_path: tuple[str, ...]
@@ -61,15 +62,15 @@ class RunRecord:
     created: float
     tasks: tuple[Task, ...]
     # The backend's settings.
-    site: dict[str, Any] = field(default_factory=dict)
+    site: dict[str, object] = field(default_factory=dict)
     snapshot: Snapshot | None = None
-    # The distinct plans at submit, and by task id the index of its own.
+    # The distinct plans at submission, and by task id the index of the task's plan among them.
     plans: tuple[Plan, ...] = ()
     plan_of: dict[str, int] = field(default_factory=dict)
-    # The site's, by card and for "cpu", for an hour.
+    # The site's prices for an hour, by card and for "cpu".
     prices: dict[str, float] = field(default_factory=dict)
     max_cost: float | None = None
-    # Of Python, and of the packages that the lanes name.
+    # The versions of Python, and of the packages that the lanes name.
     versions: dict[str, str] = field(default_factory=dict)
     # By task id, the operations that `check` counted. Later estimates of time scale by them.
     flops: dict[str, float] = field(default_factory=dict)
@@ -82,9 +83,9 @@ class TaskStatus:
     detail: str | None = None
     diagnosis: Diagnosis | None = None
     attempts: int = 0
-    # By cause, since the run was last submitted.
+    # The number of failures by cause, since the run was last submitted.
     failures: dict[str, int] = field(default_factory=dict)
-    # Of the task's time limit.
+    # The part of `resources.time` that preempted and lost attempts have used.
     seconds_used: float = 0
     plan: Plan | None = None
     started: float | None = None
@@ -93,13 +94,17 @@ class TaskStatus:
     key: str | None = None
     # Relative to the state folder, which can therefore be moved.
     output: str | None = None
-    metrics: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, object] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-    # The settings of the lane's ladder in the last attempt that ran out of memory.
-    too_large: dict[str, Any] = field(default_factory=dict)
+    # The lane's memory settings, such as its batch size, in the last attempt that ran out of memory.
+    too_large: dict[str, object] = field(default_factory=dict)
     # Over all attempts. The cost is None without a price.
     seconds: float = 0
     cost: float | None = None
-    # Peaks: of the largest process, and of a lane's arrays on one device.
+    # Peak memory: on the host that of the largest process, and on one device that of a lane's arrays.
     host_mib: int | None = None
     device_mib: int | None = None
+
+    def lost(self, detail: str) -> Self:
+        """As a failure whose worker ended without recording a result."""
+        return replace(self, state=State.FAILED, cause=Cause.LOST, detail=detail, finished=time.time())

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from ..base import site
 from ..base.errors import BadValue, LaunchError, suggest
@@ -141,7 +141,7 @@ class Run:
         return replace(task, files=files, command=command, settings=map_text(task.settings, placed))
 
     def python_path(self, current: str) -> str:
-        """PYTHONPATH with the snapshot's copies, which so come before an editable install of the originals."""
+        """PYTHONPATH with the snapshot's copies, which take precedence over an editable install of the originals."""
         snapshot, entries = self.record.snapshot, list(filter(None, current.split(os.pathsep)))
         if snapshot is None:
             return current
@@ -174,11 +174,11 @@ class Run:
         return None if status.output is None else self.home.path / status.output
 
     def touched_tasks(self) -> set[str]:
-        """The others are pending."""
+        """The ids of the tasks that have a folder. The others are pending, so their statuses need not be read."""
         return {path.name for path in (self.folder / "tasks").iterdir()}
 
     def status(self, task_id: str, *, strict: bool = False) -> TaskStatus:
-        """A damaged one counts as a failure, after which `resume` finds any finished output again."""
+        """A damaged status counts as a failure, unless `strict`. `resume` then finds any finished output again."""
         path = self.task_folder(task_id) / _STATUS
         try:
             return _read(TaskStatus, path)
@@ -204,7 +204,7 @@ class Run:
 
 def _read[Record](kind: type[Record], path: Path) -> Record:
     try:
-        data: Any = json.loads(path.read_bytes())
+        data = json.loads(path.read_bytes())
         if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
             raise LaunchError(f"{path} has format {data['format']}, and this release reads {FORMAT}. Upgrade launch.")
         return structure(kind, data)

@@ -81,7 +81,7 @@ class _Copies:
             self._link_ignored(original, copy, original if self._shares_files else self._home.path / self.moved[name])
 
     def _link_ignored(self, original: Path, copy: Path, target: Path) -> None:
-        """What was left out of an input stays within a command's reach, by the same relative path."""
+        """Links the git-ignored parts of an input into the copy, so that a command finds them by the same path."""
         if original.name in _NEVER or original == self._home.path or copy.is_symlink():
             return
         if not copy.exists():
@@ -92,6 +92,7 @@ class _Copies:
                 self._link_ignored(child, copy / child.name, target / child.name)
 
     def place_word(self, word: str, *, is_program: bool) -> None:
+        """Redirects a word of a command that is a path, if it would not lead to the same file from the copy."""
         if word in self.moved or "/" not in word or not os.path.exists(word):  # noqa: PTH110 (a word may be too long)
             return
         path = Path(word).absolute()
@@ -107,7 +108,7 @@ class _Copies:
 
 
 def _import_folders(tasks: Sequence[Task]) -> Iterator[Path]:
-    """A project that is installed as editable would be imported from the originals."""
+    """The folders on the commands' Python paths. An editable install would be imported from the originals."""
     for command, python in {(task.command[:3], task.options.python) for task in tasks if task.command}:
         yield from map(Path, inspect_software(command, os.environ, python=python).search_path)
 
@@ -167,8 +168,8 @@ def _copy_project(root: Path, code: Path, home: Path) -> None:
 
 
 def _copy_packages(lanes: Iterable[str], packages: Path) -> None:
-    """The launcher and the lanes, with the metadata by which the one finds the others."""
-    from importlib.metadata import distribution
+    """Copies the launcher and the lanes' packages, with the entry points by which the launcher finds the lanes."""
+    from importlib.metadata import distribution  # A local run is spared its 20 ms.
 
     points = [installed(LANES)[lane] for lane in lanes]
     packages.mkdir()

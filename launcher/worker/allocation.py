@@ -16,13 +16,13 @@ from ..spec.schema import Task
 class Allocation:
     # The cards, where the backend has already probed them.
     devices: Sequence[Device] | None = None
-    # A scheduler chose the cards, and starts a new worker for a task that is left pending.
+    # A scheduler chose the cards, and will start a new worker for a task that is left pending.
     is_remote: bool = False
     # When the worker must stop its child, on the clock of `time.monotonic`.
     deadline: float | None = None
-    # Whether a lock on the cache holds against other runs.
+    # Whether the file system has locks, with which two runs can share one task's work.
     has_locks: bool = True
-    # Runs the rest of its words once on each node, and passes SIGUSR1 on to them.
+    # A command prefix, such as srun, that runs a command once on each node and forwards SIGUSR1 to it.
     on_each_node: tuple[str, ...] = ()
     # Where the other nodes reach this one.
     address: str = ""

@@ -34,13 +34,14 @@ class Attempt:
     folder: Path
     log: Path
     secrets: set[str]
-    # Of `resources.time`, by attempts that were cut off.
+    # The part of `resources.time` that earlier attempts used before they were preempted or lost.
     seconds_used: float
     # The backend's own limit, on the clock of `time.monotonic`.
     deadline: float | None
     meter: Meter
 
     def supervise(self, parent: Parent) -> Failure | None:
+        """Runs the child until it and all its descendants have ended. None if it succeeded."""
         oom_kills, at_start = kernel_oom_kills(), _contents(self.folder)
         with self.log.open("ab", buffering=0) as log, redacting(log, self.secrets) as output:
             log_start = log.tell()
@@ -64,6 +65,7 @@ class Attempt:
         )
 
     def _wait(self, parent: Parent, pid: int) -> Failure | None:
+        """Returns None when the child exits by itself, or else the reason why it has to be stopped."""
         limit = self.resources.time
         own_deadline = time.monotonic() + limit.seconds - self.seconds_used if limit else math.inf
         while pid not in parent.exited:
@@ -73,7 +75,7 @@ class Attempt:
             if parent.stop_signal is None and now >= (self.deadline or math.inf):
                 parent.stop_signal = TIME_WARNING
             if parent.stop_signal is not None:
-                # The backend's limit is no fault of a task that has time of its own left.
+                # Reaching the backend's limit does not use up a retry if the task has time of its own left.
                 return replace(stop_reason(parent), is_pause=parent.stop_signal == TIME_WARNING and limit is not None)
             if self.meter.is_over_budget():
                 return OVER_BUDGET
@@ -84,7 +86,7 @@ class Attempt:
     def _end(self, parent: Parent, pid: int) -> None:
         grace = self.resources.grace.seconds
         if self.resources.nodes > 1 and pid not in parent.exited:
-            # srun answers SIGTERM by killing its tasks, and passes this one on.
+            # srun kills its tasks on SIGTERM. It forwards SIGUSR1, which each node turns into SIGTERM for its child.
             os.kill(pid, signal.SIGUSR1)
             deadline = time.monotonic() + grace + 5
             while pid not in parent.exited and time.monotonic() < deadline:
@@ -93,6 +95,7 @@ class Attempt:
 
 
 def _contents(folder: Path) -> set[tuple[str, int, int]]:
+    """Each file's path, size and modification time, to tell whether the child has written anything."""
     found = set()
     for parent, _, names in os.walk(folder):
         for path in (Path(parent, name) for name in names):

@@ -25,19 +25,19 @@ class Meter:
         self._run, self._before, self._update = run, status, update
         self._price = hourly_price(run.record.prices, task.options.resources, plan.target)
         self._started = self._written = time.monotonic()
-        # A hundred looks in the time in which this task alone would spend the budget.
+        # The budget is checked a hundred times in the time that this task alone would take to spend it.
         budget = run.record.max_cost
-        pause = 36 * budget / self._price if budget is not None and self._price else _LONGEST_PAUSE
+        pause = 3600 * budget / self._price / 100 if budget is not None and self._price else _LONGEST_PAUSE
         self.pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
     def reading(self) -> dict[str, Any]:
-        """The fields of the task's status."""
+        """The `seconds` and `cost` of the task's status, over all its attempts so far."""
         seconds = time.monotonic() - self._started
         cost = None if self._price is None else (self._before.cost or 0) + self._price * seconds / 3600
         return {"seconds": self._before.seconds + seconds, "cost": cost}
 
     def is_over_budget(self) -> bool:
-        """If it is, the rest of the run is cancelled too."""
+        """Records the cost so far. If the run has spent its budget, this also cancels the whole run."""
         run = self._run
         if self._price is not None and time.monotonic() - self._written >= self.pause:
             # A disk that is full for a moment is no reason to end the child.

@@ -1,4 +1,4 @@
-"""One node's share of a task that has several: `node HOME RUN TASK FOLDER ADDRESS PORT`."""
+"""Runs the child of a multi-node task on one of its nodes: `node HOME RUN TASK FOLDER ADDRESS PORT`."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ def node_command(run: Run, task_id: str, folder: Path, address: str) -> list[str
 
 
 def rendezvous(node: Shard, devices: int, address: str, port: str) -> dict[str, str]:
-    """One process on each node has all of that node's cards."""
+    """The variables by which JAX, PyTorch and torchrun find the other nodes. A node's one process has all its cards."""
     index, count = str(node.index), str(node.count)
     torch = {"MASTER_ADDR": address, "MASTER_PORT": port, "NODE_RANK": index, "NNODES": count}
     return {
@@ -62,7 +62,7 @@ def main(home: str, run_id: str, task_id: str, folder: str, address: str, port: 
         parent.wait(None)
     parent.end_descendants(task.options.resources.grace.seconds)
     child.returncode = parent.exited.get(child.pid, -signal.SIGKILL)
-    # A failure ends the other nodes at once, which a node that is still saving a checkpoint must be spared.
+    # srun kills all nodes when one fails. After a stop signal they may still be saving, so this one exits with 0.
     return 0 if parent.stop_signal else child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 

@@ -5,6 +5,8 @@ import os
 import select
 import signal
 import time
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,13 +19,32 @@ _LIBC = ctypes.CDLL(None)
 _KILL_SECONDS = 30
 
 
+def fork(body: Callable[[], object]) -> int:
+    """Runs `body` in a forked process, which ends with it, and returns that process's id.
+
+    Stop signals are blocked there until it makes a `Parent`, so that none arrives before it has handlers of its own.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    if pid := os.fork():
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        return pid
+    try:
+        body()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
 def signal_when_orphaned(number: signal.Signals) -> None:
+    """Has the kernel send this signal when the parent of this process dies."""
     _LIBC.prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
 def end_strays(output: Path) -> None:
-    """Kills what is left of an attempt whose worker and supervisor were killed, before another writes there."""
-    import psutil
+    """Kills the processes of an earlier attempt that outlived their worker, and so could still write to `output`."""
+    import psutil  # It takes 15 ms to import, and only a retried task needs it here.
 
     strays = []
     for process in psutil.process_iter():
@@ -65,7 +86,7 @@ class Parent:
         self._reap()
 
     def _reap(self) -> bool:
-        """Whether any child is left."""
+        """Collects the children that have ended, and returns whether any is left."""
         while True:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)

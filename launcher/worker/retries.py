@@ -20,6 +20,6 @@ def count_failure(status: TaskStatus, failure: Failure, retry: Retry) -> tuple[T
     elif allowed is None:
         # Without a checkpoint, the next attempt would run into the same limit.
         allowed = _TIMEOUTS_WITH_CHECKPOINT if failure.has_checkpoint else 0
-    # Work that was cut off still counts towards the time limit, and an attempt that ended by itself does not.
+    # A preempted or lost attempt is continued, so its time still counts. Any other retry gets the whole limit again.
     seconds_used = status.seconds_used if failure.cause in (Cause.PREEMPTED, Cause.LOST) else 0
     return replace(status, failures=failures, seconds_used=seconds_used), failures[failure.cause] <= allowed

@@ -13,7 +13,7 @@ _DRAIN_SECONDS = 30
 
 
 def redact(blocks: Iterable[bytes], secrets: Iterable[bytes]) -> Iterator[bytes]:
-    """Holds back only an end of a block that could be the start of a secret."""
+    """Replaces the secrets in a stream. The end of a block is held back only if it could be the start of one."""
     values = sorted(secrets, key=len, reverse=True)
     pattern, held = re.compile(b"|".join(map(re.escape, values))), b""
     for block in blocks:

@@ -18,6 +18,7 @@ from ..protocol import Usage
 from ..rules.here import raise_refusals
 from ..rules.plan import Plan
 from ..store import cache
+from ..store.readiness import Readiness
 from ..store.records import Cause, State, TaskStatus
 from ..store.runs import Run
 from .allocation import Allocation, plan_for
@@ -44,13 +45,12 @@ class Worker:
         self._status = run.status(task_id)
 
     def work(self) -> TaskStatus:
-        """The status is pending if the backend is to start the task again."""
+        """Runs the task, and returns its final status. That is pending if the backend is to start the task again."""
         if not self._status.state.is_active:
             return self._status
-        if unmet := [need for need in self._task.needs if not self._run.status(need).state.is_done]:
-            self._update(
-                state=State.CANCELLED if self._is_cancelled() else State.SKIPPED, detail=f"it needs {unmet[0]}"
-            )
+        readiness = Readiness(lambda need: self._run.status(need).state)
+        if skipped := readiness.skipped(self._task, self._status, can_wait=False):
+            self._update(state=State.CANCELLED if self._is_cancelled() else skipped.state, detail=skipped.detail)
             return self._status
         try:
             failure = self._start() or self._produce(self._plan())
@@ -64,8 +64,8 @@ class Worker:
         elif self._status.state == State.PENDING:
             self._update(cause=failure.cause, detail=failure.detail)
         else:
-            known = {"cause": failure.cause, "detail": failure.detail, "diagnosis": failure.diagnosis}
-            self._update(state=State.FAILED, finished=time.time(), **known)
+            reasons = {"cause": failure.cause, "detail": failure.detail, "diagnosis": failure.diagnosis}
+            self._update(state=State.FAILED, finished=time.time(), **reasons)
         return self._status
 
     def _update(self, **changes: Any) -> None:
@@ -75,15 +75,15 @@ class Worker:
     def _is_cancelled(self) -> bool:
         return self._parent.stop_signal == signal.SIGINT or self._run.cancel_request.exists()
 
-    def _may_go_on(self, failure: Failure) -> bool:
-        self._status, may = count_failure(self._status, failure, self._task.options.retry)
-        return may and not self._is_cancelled()
+    def _count_and_may_retry(self, failure: Failure) -> bool:
+        self._status, may_retry = count_failure(self._status, failure, self._task.options.retry)
+        return may_retry and not self._is_cancelled()
 
     def _start(self) -> Failure | None:
         if self._is_cancelled():
             return Failure(Cause.PREEMPTED, "the run was cancelled")
         lost = Failure(Cause.LOST, "its node or worker ended without a result")
-        if self._status.state == State.RUNNING and not self._may_go_on(lost):
+        if self._status.state == State.RUNNING and not self._count_and_may_retry(lost):
             return lost
         self._update(state=State.RUNNING, cause=None, detail=None, started=self._status.started or time.time())
         return None
@@ -97,15 +97,16 @@ class Worker:
         return plan
 
     def _produce(self, plan: Plan) -> Failure | None:
+        """Finds the output in the cache, or makes it in a folder that is renamed once it is whole."""
         home, own_folder = self._run.home, self._run.task_folder(self._task.id)
         key = cache.key_in_run(self._run, self._task.id, plan) if self._task.cache else None
         if key:
-            # `gc` goes by it.
+            # Recorded before the work starts, so that `gc` leaves this entry alone.
             self._update(key=key)
         is_shared = key is not None and self._allocation.has_locks
         lock = self._wait_for(home.cache / f"{key}.lock") if is_shared else nullcontext()
         if lock is None:
-            return self._settle(stop_reason(self._parent))
+            return self._leave_for_backend(stop_reason(self._parent))
         with lock:
             if key and (hit := cache.lookup(home, key, self._status)):
                 self._status = hit
@@ -126,14 +127,14 @@ class Worker:
         return None
 
     def _wait_for(self, path: Path) -> AbstractContextManager[object] | None:
-        """Another run may be making the same output."""
+        """Waits for the lock of a cache entry, which another run may be making. None if told to stop meanwhile."""
         while (lock := try_lock(path)) is None and self._parent.stop_signal is None:
             self._parent.wait(0.2)
         return lock
 
-    def _settle(self, failure: Failure) -> Failure:
-        """Leaves the task pending if it may go on in a new allocation."""
-        if self._allocation.is_remote and self._may_go_on(failure):
+    def _leave_for_backend(self, failure: Failure) -> Failure:
+        """Leaves a remote task pending if it has retries left, so that its scheduler starts it in a new allocation."""
+        if self._allocation.is_remote and self._count_and_may_retry(failure):
             self._status = replace(self._status, state=State.PENDING)
         return failure
 
@@ -142,8 +143,8 @@ class Worker:
             if failure.cause == Cause.LOST or (
                 self._allocation.is_remote and failure.cause in (Cause.PREEMPTED, Cause.TIMEOUT)
             ):
-                return self._settle(failure)
-            if not self._may_go_on(failure):
+                return self._leave_for_backend(failure)
+            if not self._count_and_may_retry(failure):
                 return failure
             if failure.cause == Cause.PREEMPTED and self._parent.stop_signal == signal.SIGTERM:
                 self._parent.stop_signal = None

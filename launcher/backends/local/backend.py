@@ -13,15 +13,20 @@ from ...hardware.probes import probe
 from ...hardware.target import Target, card_id, catalog_target, choose_target
 from ...spec.schema import Resources, Task
 from ...store.runs import Run
+from ...worker.processes import fork
 from ..backend import Activity, Backend
 from ..claims import claim, is_claimed
 from .machine import Machine
 
 
 class LocalBackend(Backend):
+    _has_loaded_driver = False
+
     @cached_property
     def _devices(self) -> tuple[Device, ...]:
-        return probe(os.environ)
+        devices = probe(os.environ)
+        self._has_loaded_driver = bool(devices)
+        return devices
 
     @cached_property
     def _machine(self) -> Machine:
@@ -72,10 +77,11 @@ class LocalBackend(Backend):
             # The supervisor and its workers inherit the lock, so it is held for exactly as long as any of them lives.
             with (run.folder / "supervisor.log").open("ab") as log:
                 # A fork saves starting Python again. It is not safe beside other threads, or once a driver is loaded.
-                if len(os.listdir("/proc/self/task")) == 1 and not vars(self).get("_devices"):  # noqa: PTH208
-                    from .supervisor import fork_supervisor
+                if len(os.listdir("/proc/self/task")) == 1 and not self._has_loaded_driver:  # noqa: PTH208
+                    # The worker takes 15 ms to import, which `status` and `plan` are spared.
+                    from .supervisor import become_supervisor
 
-                    fork_supervisor(run, log.fileno(), lock.fileno())
+                    fork(lambda: become_supervisor(run, log.fileno(), lock.fileno()))
                     return
                 self._supervisor = subprocess.Popen(
                     [sys.executable, "-P", "-m", f"{__package__}.supervisor", str(run.home.path), run.id],

@@ -4,14 +4,11 @@ import gc
 import os
 import signal
 import sys
-import time
-import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
 
 from ...base.errors import LaunchError
 from ...hardware.device import Device
@@ -20,10 +17,11 @@ from ...hardware.target import choose_target
 from ...rules.here import task_software
 from ...spec.schema import Resources, Task
 from ...store.home import Home
-from ...store.records import Cause, State
+from ...store.readiness import Readiness
+from ...store.records import State, TaskStatus
 from ...store.runs import Run
 from ...worker.allocation import Allocation
-from ...worker.processes import STOP_SIGNALS, Parent, signal_when_orphaned
+from ...worker.processes import Parent, fork, signal_when_orphaned
 from ...worker.worker import Worker
 from .machine import Machine, claim_gpus
 
@@ -35,20 +33,20 @@ class Supervisor:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._machine = Machine.here()
-        pending = [task for task in run.record.tasks if not run.status(task.id).state.is_done]
+        self._states = {task_id: run.status(task_id).state for task_id in run.tasks}
+        pending = [task for task in run.record.tasks if not self._states[task.id].is_done]
         self._devices = probe(os.environ) if any(task.options.resources.gpu.count for task in pending) else ()
         self._parent = Parent()
         self._running: dict[int, tuple[Task, Machine]] = {}
         self._losses = Counter[str]()
-        # Queued by what they ask for: if the first of a queue does not fit, none of the rest does.
+        # Ready tasks are queued by their resources: if the first of a queue does not fit, none of the rest does.
         self._ready: dict[Resources, deque[Task]] = defaultdict(deque)
-        self._waiting_for: dict[str, set[str]] = {task.id: set() for task in pending}
+        self._readiness = Readiness(self._states.__getitem__)
+        self._waiting = {task.id for task in pending}
         self._followers: dict[str, list[Task]] = defaultdict(list)
         for task in pending:
-            for need in self._waiting_for.keys() & task.needs:
-                self._waiting_for[task.id].add(need)
+            for need in task.needs:
                 self._followers[need].append(task)
-        for task in pending:
             self._enqueue_if_ready(task)
 
     def supervise(self) -> None:
@@ -60,13 +58,13 @@ class Supervisor:
             self._collect()
 
     def _enqueue_if_ready(self, task: Task) -> None:
-        if self._waiting_for.get(task.id) == set():
-            del self._waiting_for[task.id]
+        if task.id in self._waiting and self._readiness.is_ready(task):
+            self._waiting.remove(task.id)
             self._ready[task.options.resources].append(task)
 
     def _start_what_fits(self) -> None:
         for resources, queue in list(self._ready.items()):
-            # Where the cards have gone since the run was submitted, the worker is started so that it can say so.
+            # If the cards have disappeared since submission, the worker is started without them and reports that.
             on_gpu = 0 < resources.gpu.count <= len(resources.gpu.matching(self._devices))
             share = self._machine.share(resources, cpu_fallback=resources.gpu.count > 0 and not on_gpu)
             while queue and self._machine.fits([share, *(taken for _, taken in self._running.values())]):
@@ -75,34 +73,24 @@ class Supervisor:
                     break
                 task = queue.popleft()
                 self._running[self._fork_worker(task, gpus)] = task, share
-                # The worker's copies keep the cards locked, and free them however it ends.
+                # The worker has inherited the locks, so the cards stay locked until it ends, however it does.
                 for lock in gpus.values():
                     lock.close()
             if not queue:
                 del self._ready[resources]
 
     def _fork_worker(self, task: Task, gpus: Iterable[Device]) -> int:
-        # Asked here, an interpreter is started once for all its workers. An error is the worker's to record.
+        # Inspecting the task's Python here caches the answer for all workers. On an error the worker will record it.
         with suppress(LaunchError):
             resources = task.options.resources
             task_software(task, choose_target(resources.gpu, self._devices, cpu_fallback=True), os.environ)
-        # Blocked until the worker has handlers of its own, so that no stop request falls between the two.
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        pid = os.fork()
-        if pid == 0:
-            self._be_worker(task, gpus)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        return pid
+        allocation = Allocation(devices=tuple(gpus) or self._devices)
 
-    def _be_worker(self, task: Task, gpus: Iterable[Device]) -> NoReturn:
-        try:
+        def work() -> None:
             signal_when_orphaned(signal.SIGHUP)
-            Worker(self._run, task.id, Allocation(devices=tuple(gpus) or self._devices)).work()
-            os._exit(0)
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
+            Worker(self._run, task.id, allocation).work()
+
+        return fork(work)
 
     def _collect(self) -> None:
         if not self._parent.exited:
@@ -118,30 +106,32 @@ class Supervisor:
             self._settle(task)
 
     def _settle(self, task: Task) -> None:
-        state = self._run.status(task.id).state
-        if state.is_done:
+        """After a task's worker has ended: retries the task if it was lost, and releases or skips its followers."""
+        status = self._run.status(task.id)
+        self._states[task.id] = status.state
+        if status.state.is_done:
             for follower in self._followers[task.id]:
-                self._waiting_for.get(follower.id, set()).discard(task.id)
                 self._enqueue_if_ready(follower)
             return
-        if state.is_active:
+        if status.state.is_active:
             self._losses[task.id] += 1
             if self._losses[task.id] <= task.options.retry.lost:
-                self._mark(task.id, state=State.PENDING)
+                self._record(task.id, replace(status, state=State.PENDING))
                 self._ready[task.options.resources].append(task)
                 return
             detail = f"its worker ended without a result (see {self._run.folder / 'supervisor.log'})"
-            self._mark(task.id, state=State.FAILED, cause=Cause.LOST, detail=detail, finished=time.time())
-        if state != State.CANCELLED:
+            self._record(task.id, status.lost(detail))
+        if status.state != State.CANCELLED:
             self._skip_followers(task)
 
     def _skip_followers(self, failed: Task) -> None:
-        doomed = list(self._followers[failed.id])
-        while doomed:
-            task = doomed.pop()
-            if self._waiting_for.pop(task.id, None) is not None:
-                self._mark(task.id, state=State.SKIPPED, detail=f"it needs {failed.id}")
-                doomed += self._followers[task.id]
+        followers = list(self._followers[failed.id])
+        while followers:
+            task = followers.pop()
+            if task.id in self._waiting and (skipped := self._readiness.skipped(task, self._run.status(task.id))):
+                self._waiting.remove(task.id)
+                self._record(task.id, skipped)
+                followers += self._followers[task.id]
 
     def _cancel(self) -> None:
         self._run.cancel_request.touch()
@@ -149,35 +139,25 @@ class Supervisor:
             os.kill(pid, signal.SIGTERM)
         while self._running:
             self._collect()
-        for task_id in (*self._waiting_for, *(task.id for queue in self._ready.values() for task in queue)):
-            self._mark(task_id, state=State.CANCELLED)
+        for task_id in (*self._waiting, *(task.id for queue in self._ready.values() for task in queue)):
+            self._record(task_id, replace(self._run.status(task_id), state=State.CANCELLED))
 
-    def _mark(self, task_id: str, **changes: Any) -> None:
-        self._run.set_status(task_id, replace(self._run.status(task_id), **changes))
+    def _record(self, task_id: str, status: TaskStatus) -> None:
+        self._states[task_id] = status.state
+        self._run.set_status(task_id, status)
 
 
-def fork_supervisor(run: Run, log: int, lock: int) -> None:
-    """It keeps nothing of this process's but its memory and the run's lock."""
-    # Blocked until the supervisor has handlers of its own.
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    if os.fork():
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        return
-    try:
-        os.setsid()
-        os.chdir(run.record.directory)
-        for source, number in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
-            os.dup2(source, number)
-        # Objects that still own the closed files must never be collected, or they would close others.
-        gc.freeze()
-        os.closerange(3, lock)
-        os.closerange(lock + 1, os.sysconf("SC_OPEN_MAX"))
-        Supervisor(run).supervise()
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
+def become_supervisor(run: Run, log: int, lock: int) -> None:
+    """For a forked process. Of the submitter it keeps only the memory and the file descriptor of the run's lock."""
+    os.setsid()
+    os.chdir(run.record.directory)
+    for source, number in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
+        os.dup2(source, number)
+    # If the objects that own the closed descriptors were collected, they would close files opened later.
+    gc.freeze()
+    os.closerange(3, lock)
+    os.closerange(lock + 1, os.sysconf("SC_OPEN_MAX"))
+    Supervisor(run).supervise()
 
 
 if __name__ == "__main__":

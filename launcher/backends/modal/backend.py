@@ -1,7 +1,9 @@
-"""Modal. The state folder has a twin on a volume, and the client is imported only when Modal is to be asked."""
+"""Runs on Modal, where a volume holds a copy of the state folder.
+
+The modules that use Modal's client are imported only when Modal has to be asked, since that takes half a second.
+"""
 
 import json
-import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -18,15 +20,13 @@ from ...store.records import Cause, TaskStatus
 from ...store.runs import Run
 from ..backend import Activity, Backend
 from ..claims import claim, is_claimed, still_running
+from ..polling import Backoff, ThrottledPoll
 from .records import SUBMISSION, SUMMARY, Submission, Summary
 from .request import PYTHON, function_request, gpu_name, longest_seconds, requirements
 from .settings import Settings
 
 if TYPE_CHECKING:
     from .transfer import Store
-
-_SHORTEST_POLL_SECONDS = 0.5
-_LONGEST_POLL_SECONDS = 5
 
 
 class ModalBackend(Backend):
@@ -36,8 +36,8 @@ class ModalBackend(Backend):
 
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
-        self._created = time.monotonic()
-        self._polled: tuple[float, Activity] | None = None
+        self._throttled = ThrottledPoll(Backoff(shortest=0.5, longest=5, share=0.02))
+        self._has_asked = False
         self._stores: dict[str, Store] = {}
         self._coordinator: str | None = None
         self._summary = Summary(submission="")
@@ -109,21 +109,19 @@ class ModalBackend(Backend):
         return submission if submission and submission.call else None
 
     def poll(self, run: Run, unfinished: Collection[str]) -> Activity:
-        now = time.monotonic()
-        pause = min(max((now - self._created) / 50, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
-        if self._polled and now - self._polled[0] < pause:
-            return self._polled[1]
+        return self._throttled(lambda: self._poll(run, unfinished))
+
+    def _poll(self, run: Run, unfinished: Collection[str]) -> Activity:
         if is_claimed(run):
             return Activity(is_active=True)
-        if self._polled is None and not any(run.status(task_id).state.is_active for task_id in run.tasks):
+        if not self._has_asked and not any(run.status(task_id).state.is_active for task_id in run.tasks):
             # A run that is known to have ended opens with no network.
             return Activity(is_active=False)
+        self._has_asked = True
         try:
-            activity = self._ask(run, unfinished)
+            return self._ask(run, unfinished)
         except Refusal as error:
-            activity = Activity(is_active=bool(unfinished), problem=str(error))
-        self._polled = time.monotonic(), activity
-        return activity
+            return Activity(is_active=bool(unfinished), problem=str(error))
 
     def _ask(self, run: Run, unfinished: Collection[str]) -> Activity:
         if (submission := self._submission(run)) is None:
@@ -145,6 +143,7 @@ class ModalBackend(Backend):
         return Activity(is_active=False, ended=dict.fromkeys(unfinished, (Cause.LOST, detail)))
 
     def _mirror(self, run: Run, summary: Summary) -> None:
+        """Copies what has changed on the volume into the state folder on this machine."""
         for task_id, status in summary.statuses.items():
             if status != self._summary.statuses.get(task_id):
                 run.set_status(task_id, status)
@@ -162,7 +161,7 @@ class ModalBackend(Backend):
         from .remote import cancel_call
 
         store.upload({store.name(run.cancel_request): run.cancel_request})
-        # The coordinator does this too, unless it is gone.
+        # The coordinator would cancel these calls too, but it may have died.
         for call in self._summary.calls.values():
             cancel_call(call)
         self._has_cancelled = True

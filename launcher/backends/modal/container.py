@@ -8,18 +8,24 @@ import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...store.home import Home
 from ...store.runs import Run
 from ...worker.allocation import Allocation
 from ...worker.worker import Worker
 
+# The worker's process runs this module too, and is spared the half second that Modal's client takes to import.
+if TYPE_CHECKING:
+    import modal
+
+    from .remote import Function
+
 _PACKAGES = str(Path(__file__).parents[3])
 _COMMIT_SECONDS = 1800
 
 
-def work(volume: Any, home: str, run_id: str, task_id: str, stop_after: float) -> str | None:
+def work(volume: "modal.Volume", home: str, run_id: str, task_id: str, stop_after: float) -> str | None:
     """Returns what went wrong, unless the worker has recorded a status.
 
     The worker is a process of its own, since Modal uses this one's signals. The volume commits in the background while
@@ -49,7 +55,9 @@ def work(volume: Any, home: str, run_id: str, task_id: str, stop_after: float) -
     return f"its worker ended with status {worker.returncode}" if worker.returncode else None
 
 
-def coordinate(volume: Any, home: str, run_id: str, functions: Sequence[Any], itself: Any) -> dict[str, str]:
+def coordinate(
+    volume: "modal.Volume", home: str, run_id: str, functions: Sequence["Function"], itself: "Function"
+) -> dict[str, str]:
     """Starts each task when its inputs are there. Returns an `error`, the call that is its `successor`, or neither."""
     from .coordinator import Coordinator
     from .remote import within

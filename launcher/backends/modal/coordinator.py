@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+
+import modal
 
 from ...base.errors import LaunchError
 from ...base.files import write_json
@@ -15,22 +16,22 @@ from ...protocol import Progress
 from ...spec.schema import Task
 from ...store import cache
 from ...store.costs import is_spent
-from ...store.records import Cause, State, TaskStatus
+from ...store.readiness import Readiness
+from ...store.records import State, TaskStatus
 from ...store.runs import Run
+from ..polling import Backoff
 from .records import SUBMISSION, SUMMARY, Submission, Summary
-from .remote import ModalError, cancel_call, outcome_of, within
+from .remote import Function, ModalError, cancel_call, outcome_of, within
 
-_SHORTEST_PAUSE = 0.2
-_LONGEST_PAUSE = 5
 _MOST_ERRORS_IN_A_ROW = 20
-# Beyond its grace, for a cancelled worker to record its end.
+# How long a cancelled worker has, after its grace time, to record its end.
 _CANCEL_SECONDS = 30
 
 
 class Coordinator:
     """All that it knows is on the volume, so one that is preempted starts again where it was."""
 
-    def __init__(self, volume: Any, run: Run, functions: Sequence[Any]) -> None:
+    def __init__(self, volume: modal.Volume, run: Run, functions: Sequence[Function]) -> None:
         self._volume, self._run, self._functions = volume, run, functions
         within("reloading the volume", volume.reload)
         self._submission = structure(Submission, json.loads((run.folder / SUBMISSION).read_bytes()))
@@ -38,6 +39,7 @@ class Coordinator:
         with suppress(FileNotFoundError):
             earlier = structure(Summary, json.loads((run.folder / SUMMARY).read_bytes()))
             self._summary = earlier if earlier.submission == self._submission.id else self._summary
+        self._readiness = Readiness(lambda task_id: self._summary.statuses[task_id].state)
         self._published: object = None
         self._cancelled_at: float | None = None
         self._prepare_folders()
@@ -56,28 +58,28 @@ class Coordinator:
             folder.mkdir(parents=True, exist_ok=True)
 
     def coordinate(self) -> bool:
-        """Whether the run has ended. If not, this call is near its own time limit."""
-        started, errors = time.monotonic(), 0
+        """Returns True when the run has ended, or False when this call nears its time limit and needs a successor."""
+        backoff, errors = Backoff(shortest=0.2, longest=5, share=0.02), 0
         while True:
             try:
-                self._step()
+                self._poll_and_start()
                 errors = 0
             except ModalError:
                 if (errors := errors + 1) > _MOST_ERRORS_IN_A_ROW:
                     raise
-            summary, elapsed = self._summary, time.monotonic() - started
+            summary, elapsed = self._summary, time.monotonic() - backoff.started
             if not errors and not summary.calls and not any(each.state.is_active for each in summary.statuses.values()):
                 return True
             if not errors and elapsed > self._submission.seconds:
                 return False
-            time.sleep(min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, elapsed / 50, errors)))
+            backoff.sleep(at_least=errors)
 
-    def _step(self) -> None:
+    def _poll_and_start(self) -> None:
         summary = self._summary
         # Asked before the reload, so that what an ended call wrote is seen.
         outcomes = {task_id: outcome_of(call) for task_id, call in summary.calls.items()}
         within("reloading the volume", self._volume.reload)
-        # A worker there sees the others' costs only as they were when it started.
+        # The budget is kept here, since a worker sees the others' costs only as they were when its container started.
         if is_spent(self._run.record.max_cost, summary.statuses.values()):
             self._run.cancel_request.touch()
         if self._cancelled_at is None and self._run.cancel_request.exists():
@@ -108,6 +110,7 @@ class Coordinator:
         self._summary.statuses[task_id] = status
 
     def _settle(self, task: Task, problem: str | None) -> None:
+        """Forgets a call that has ended, and counts a loss if its worker left no result."""
         summary, status = self._summary, self._summary.statuses[task.id]
         if self._cancelled_at is not None:
             # A cancelled call ends at once, and its container only after the checkpoint.
@@ -117,18 +120,17 @@ class Coordinator:
         elif problem and status.state.is_active:
             summary.losses[task.id] = summary.losses.get(task.id, 0) + 1
             if summary.losses[task.id] > task.options.retry.lost:
-                lost = replace(status, state=State.FAILED, cause=Cause.LOST, detail=problem, finished=time.time())
-                self._mark(task.id, lost)
+                self._mark(task.id, status.lost(problem))
         del summary.calls[task.id]
 
     def _advance(self, task: Task) -> None:
+        """Cancels, skips or starts a task that has no call, or leaves it waiting."""
         run, summary, status = self._run, self._summary, self._summary.statuses[task.id]
-        needs = {need: summary.statuses[need].state for need in task.needs}
         if self._cancelled_at is not None:
             self._mark(task.id, replace(status, state=State.CANCELLED, cause=None, detail=None))
-        elif unmet := [need for need, state in needs.items() if not state.is_active and not state.is_done]:
-            self._mark(task.id, replace(status, state=State.SKIPPED, detail=f"it needs {unmet[0]}"))
-        elif all(state.is_done for state in needs.values()) and len(summary.calls) < self._submission.max_parallel:
+        elif skipped := self._readiness.skipped(task, status):
+            self._mark(task.id, skipped)
+        elif self._readiness.is_ready(task) and len(summary.calls) < self._submission.max_parallel:
             if hit := self._cached(task):
                 self._mark(task.id, hit)
                 return
@@ -140,7 +142,7 @@ class Coordinator:
             summary.calls[task.id] = call.object_id
 
     def _cached(self, task: Task) -> TaskStatus | None:
-        """Saves starting a GPU to find that out. Any error is the worker's to record."""
+        """Looks in the cache, so that no GPU is started for a hit. On an error the worker runs, and records it."""
         with suppress(LaunchError, OSError):
             if task.cache and (plan := self._run.submitted_plan(task.id)):
                 return cache.lookup(self._run.home, cache.key_in_run(self._run, task.id, plan), TaskStatus(plan=plan))

@@ -13,6 +13,8 @@ from ...base.errors import Refusal
 
 TIMEOUT_SECONDS = 60
 
+type Function = modal.Function[..., object, object]
+
 _NETWORK = ("grpclib", "h2", "aiohttp", "asyncio")
 
 
@@ -21,7 +23,7 @@ class ModalError(Refusal):
 
 
 def within[Result](what: str, call: Callable[[], Result], seconds: float | None = None) -> Result:
-    """A missing file stays a `FileNotFoundError`."""
+    """Runs `call` with a deadline, and raises any error as `ModalError`, except for `FileNotFoundError`."""
     outcome: Future[Result] = Future()
     seconds = seconds or TIMEOUT_SECONDS
 
@@ -48,13 +50,14 @@ def within[Result](what: str, call: Callable[[], Result], seconds: float | None 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of a call that has ended."""
+    """What a call returned, or why it failed."""
 
     value: Any = None
     error: str | None = None
 
 
 def outcome_of(call_id: str) -> Outcome | None:
+    """None while the call is still queued or running."""
     ended = (
         exception.FunctionTimeoutError,
         exception.OutputExpiredError,
@@ -74,7 +77,7 @@ def outcome_of(call_id: str) -> Outcome | None:
         except Exception as error:
             if isinstance(error, exception.Error | OSError) or type(error).__module__.startswith(_NETWORK):
                 raise
-            # The function's own, as when the image cannot import it.
+            # The function itself raised this, as when the image cannot import it.
             return Outcome(error=f"{type(error).__name__}: {error}")
 
     return within(f"asking about {call_id}", ask)

@@ -52,7 +52,7 @@ def submit(run: Run, store: Store, settings: Settings) -> None:
 
 
 def _upload_inputs(run: Run, store: Store) -> None:
-    """Each is named by its contents, so one that is there is not even read again."""
+    """An input's name on the volume is the hash of its contents, so one that is there already is not read again."""
     moved = run.record.snapshot.moved if run.record.snapshot else {}
     for original, name in moved.items():
         if name.startswith("inputs/") and not store.entries(name):

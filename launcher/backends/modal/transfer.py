@@ -1,4 +1,4 @@
-"""Files between the state folder and its twin on the volume. Both use the same relative paths."""
+"""Moving files between the state folder and its copy on the volume. Both use the same relative paths."""
 
 import io
 import os
@@ -46,7 +46,7 @@ class Store:
         return str(path.relative_to(self._home))
 
     def upload(self, files: Mapping[str, Path]) -> None:
-        """All or none. Modal is sent only the contents that it does not have."""
+        """Uploads all the files or none. Modal's client sends only the contents that the service does not have."""
 
         def send() -> None:
             with self.volume.batch_upload(force=True) as batch:
@@ -80,7 +80,7 @@ class Store:
         partial.replace(path)
 
     def download_folder(self, folder: Path) -> None:
-        """It gets its name only when it is whole, since a folder in the cache counts as a hit."""
+        """The folder gets its name only when it is whole, since a folder in the cache counts as a hit."""
         name, partial = self.name(folder), folder.with_name(f".{folder.name}.{os.getpid()}")
         entries = self.entries(name, recursive=True)
         if not entries and name not in (entry.path.strip("/") for entry in self.entries(self.name(folder.parent))):

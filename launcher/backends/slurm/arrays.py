@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ...spec.schema import Resources, Task
 from .cluster import Placement
 from .settings import Settings
 
-# For the worker to start, and to record a result.
+# Added to a job's time, for the worker to start and to record a result.
 _MARGIN_SECONDS = 60
 # Slurm may send its warning this much early.
 _EARLY_SECONDS = 60
@@ -32,7 +31,7 @@ class Array:
 
 
 def make_arrays(tasks: Sequence[Task], largest: int, max_parallel: int) -> list[Array]:
-    """Each comes after those that it needs."""
+    """Groups the tasks into arrays of at most `largest`. Each array comes after the arrays that it needs."""
     depth: dict[str, int] = {}
     groups = defaultdict(list)
     for task in tasks:
@@ -41,14 +40,18 @@ def make_arrays(tasks: Sequence[Task], largest: int, max_parallel: int) -> list[
     arrays = []
     for _, group in sorted(groups.items(), key=lambda item: item[0][0]):
         starts = range(0, len(group), largest)
-        # Slurm throttles each array alone.
+        # Slurm throttles each array separately, so a step's arrays share its limit.
         share = max(1, max_parallel // len(starts))
         arrays += [Array(group[start].id, tuple(group[start : start + largest]), share) for start in starts]
     return arrays
 
 
 def dependency(array: Array, array_of: Mapping[str, Array], job_ids: Mapping[Array, str]) -> str | None:
-    """Where Slurm cannot say which task needs which, all wait for the parents' end, and each worker checks its own."""
+    """The value for sbatch's --dependency.
+
+    Slurm can express "all of that array" and "the task with my index". With any other edges the array waits until its
+    parents have ended in whatever way, and each worker then checks the tasks that it needs.
+    """
     terms = []
     for parent in dict.fromkeys(array_of[need] for task in array.tasks for need in task.needs if need in array_of):
         ids = [task.id for task in parent.tasks]
@@ -67,14 +70,14 @@ def longest_seconds(placement: Placement, settings: Settings) -> float:
 
 def parameters(
     array: Array, placement: Placement, settings: Settings, folder: Path, after: str | None
-) -> dict[str, Any]:
-    """`folder` is the run's. A task's command and environment are not in the script, but in the record."""
+) -> dict[str, object]:
+    """submitit's parameters. A task's command and environment stay out of the script, in the run's `folder`."""
     resources, longest = array.resources, longest_seconds(placement, settings)
     warning = math.ceil(min(resources.grace.seconds + 10, longest / 2, 65535))
     wanted = resources.time.seconds + warning + _MARGIN_SECONDS + _EARLY_SECONDS if resources.time else math.inf
     seconds = min(wanted, longest if resources.time or settings.max_time else math.inf)
     constraints = list(filter(None, [placement.constraint, settings.sbatch.get("constraint")]))
-    extra: dict[str, Any] = {
+    extra: dict[str, object] = {
         **{name.lstrip("-"): value == "true" or value for name, value in settings.sbatch.items() if value != "false"},
         **({"constraint": "&".join(constraints)} if constraints else {}),
         "chdir": str(folder / "slurm"),

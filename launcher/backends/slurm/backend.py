@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -19,13 +18,11 @@ from ...store.home import Home
 from ...store.runs import Run
 from ..backend import Activity, Backend
 from ..claims import claim, is_claimed, still_running
+from ..polling import Backoff, ThrottledPoll
 from . import cluster, queue
 from .arrays import Array, dependency, longest_seconds, make_arrays, parameters
 from .commands import SlurmError, slurm, submit_environment
 from .settings import Settings
-
-_SHORTEST_POLL_SECONDS = 1
-_LONGEST_POLL_SECONDS = 30
 
 
 class SlurmBackend(Backend):
@@ -35,8 +32,7 @@ class SlurmBackend(Backend):
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__(name, settings)
         self._placements: dict[Resources, cluster.Placement] = {}
-        self._created = time.monotonic()
-        self._polled: tuple[float, Activity] | None = None
+        self._throttled = ThrottledPoll(Backoff(shortest=1, longest=30, share=0.1))
         self._has_cancelled = False
 
     @cached_property
@@ -79,7 +75,7 @@ class SlurmBackend(Backend):
     def requests(self, tasks: Sequence[Task]) -> dict[str, str]:
         if find_spec("submitit") is None:
             return {}
-        from .submit import script
+        from .submit import script  # submitit is an extra, and takes 60 ms to import.
 
         largest = len(tasks) if isinstance(self._nodes, SlurmError) else cluster.largest_array()
         arrays, folder = make_arrays(tasks, largest, self.settings.max_parallel), Home.find().runs / "RUN"
@@ -92,6 +88,7 @@ class SlurmBackend(Backend):
         return {task_id: scripts[array] for task_id, array in array_of.items()}
 
     def _place_or_assume(self, resources: Resources) -> cluster.Placement:
+        """`plan` shows a script also where the cluster cannot be asked, or lacks the card."""
         with suppress(Refusal):
             return self._place(resources)
         gpu = resources.gpu
@@ -138,11 +135,9 @@ class SlurmBackend(Backend):
 
     def poll(self, run: Run, unfinished: Collection[str]) -> Activity:
         """Statuses come from files. The queue is needed only for jobs that vanish, so it is asked ever less often."""
-        now = time.monotonic()
-        is_ending = not unfinished or self._has_cancelled
-        pause = 0 if is_ending else min((now - self._created) / 10, _LONGEST_POLL_SECONDS)
-        if self._polled and now - self._polled[0] < max(pause, _SHORTEST_POLL_SECONDS):
-            return self._polled[1]
+        return self._throttled(lambda: self._poll(run, unfinished), is_urgent=not unfinished or self._has_cancelled)
+
+    def _poll(self, run: Run, unfinished: Collection[str]) -> Activity:
         if is_claimed(run):
             return Activity(is_active=True)
         try:
@@ -150,9 +145,7 @@ class SlurmBackend(Backend):
         except SlurmError as error:
             activity = Activity(is_active=bool(unfinished), problem=str(error))
         # A resume may have started since the lock was looked at.
-        activity = replace(activity, is_active=True, ended={}) if is_claimed(run) else activity
-        self._polled = time.monotonic(), activity
-        return activity
+        return replace(activity, is_active=True, ended={}) if is_claimed(run) else activity
 
     def cancel(self, run: Run) -> None:
         run.cancel_request.touch()

@@ -19,7 +19,7 @@ _GPU = re.compile(r"(?:gres[/:])?gpu(?::(?P<type>[^:=]+?))?(?::no_consume)?[:=](
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
-    """As one partition offers it."""
+    """A node as one partition offers it. A node that is in two partitions is listed twice."""
 
     partition: str
     is_default: bool
@@ -68,7 +68,7 @@ def read_nodes() -> list[Node]:
             raise SlurmError(f"sinfo printed {line!r}, which is not understood") from None
         # A partition that is down still takes jobs.
         nodes += [node] if state in ("up", "down") else []
-    # sinfo's order changes from call to call, and would decide between partitions that are as good.
+    # sinfo's order changes from call to call, and must not decide between partitions that are equally good.
     return sorted(nodes, key=lambda node: (not node.is_default, node.partition))
 
 
@@ -80,6 +80,7 @@ def largest_array() -> int:
 
 
 def place(resources: Resources, nodes: Sequence[Node], settings: Settings) -> Placement:
+    """Chooses the partition, GRES and constraint for a task. Raises `Refusal` if no node can run it."""
     known = list(dict.fromkeys(node.partition for node in nodes))
     for name in settings.partitions:
         if name not in known:
@@ -122,6 +123,7 @@ def offered_cards(nodes: Sequence[Node], settings: Settings) -> list[str]:
 
 
 def _offers(node: Node, request: GpuRequest, settings: Settings) -> Iterator[Placement]:
+    """The ways to ask Slurm for the requested cards on this node."""
     base = Placement(partition=node.partition, seconds=node.seconds, target=Target())
     if request.count == 0:
         yield base

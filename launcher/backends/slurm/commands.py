@@ -13,7 +13,7 @@ TIMEOUT_SECONDS = 60
 # What an allocation leaves in the environment, and would pass on to a job that is submitted from inside it.
 _OF_AN_ALLOCATION = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SUBMITIT_", "GPU_DEVICE_ORDINAL")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-# A variable beats the script. The user's other SBATCH_ defaults are kept.
+# These would override options that our script depends on. The user's other SBATCH_ variables are kept.
 _OURS = ("SBATCH_JOB_NAME", "SBATCH_EXPORT", "SBATCH_SIGNAL", "SBATCH_NO_REQUEUE", "SBATCH_ARRAY_INX", "SBATCH_WAIT")
 
 

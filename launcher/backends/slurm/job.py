@@ -15,7 +15,7 @@ from .commands import SlurmError, slurm
 
 
 def work(home: str, run_id: str, task_id: str) -> None:
-    """Exits with an error unless the task is done, which is what the jobs that depend on it go by."""
+    """Exits with an error unless the task is done, so that Slurm does not start the jobs that depend on it."""
     run = Run(Home(Path(home)), run_id)
     run.enter()
     resources = run.tasks[task_id].options.resources
@@ -42,7 +42,7 @@ def _own_address() -> str:
 
 
 def _requeue(cause: Cause | None) -> None:
-    """SIGTERM comes for a preemption, a requeue and a scancel alike. Only Slurm can tell which it was."""
+    """Requeues the job unless it was cancelled, or is requeued already. SIGTERM alone does not say which."""
     variables = os.environ
     # The last job of an array has the array's own id, which would requeue every one.
     job = variables["SLURM_JOB_ID"]

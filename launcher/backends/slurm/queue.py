@@ -37,7 +37,7 @@ class Job:
 
 
 def job_ids(run: Run) -> dict[str, str]:
-    """By task id."""
+    """Slurm's id for each task that has been submitted, by task id."""
     path = run.folder / "slurm/jobs.json"
     return json.loads(path.read_bytes()) if path.exists() else {}
 
@@ -47,7 +47,7 @@ def save_job_ids(run: Run, ids: dict[str, str]) -> None:
 
 
 def read_queue(run: Run) -> dict[str, Job]:
-    """Slurm forgets a job some minutes after its end."""
+    """The run's jobs by their ids. Slurm forgets a job some minutes after its end."""
     selection = (f"--name={job_name(run.id)}", f"--user={run.folder.stat().st_uid}", "--all", "--states=all")
     rows = (
         line.split("|")
@@ -73,7 +73,7 @@ def activity(run: Run, queue: dict[str, Job], unfinished: Collection[str]) -> Ac
             ended[task_id] = _ENDED.get(job.state if job else "", Cause.LOST), detail
         elif job.state == "PENDING":
             waiting[task_id] = f"job {job_id} is queued ({job.reason})"
-    # A node can take any time to clean up after a task that has recorded its end.
+    # A job that is only COMPLETING, after its task has recorded its end, does not count: clean-up can take any time.
     open_jobs = {ids.get(task_id) for task_id in unfinished}
     is_active = any(job.is_live and (job.state != "COMPLETING" or job_id in open_jobs) for job_id, job in queue.items())
     return Activity(is_active=is_active, ended=ended, waiting=waiting)

@@ -1,6 +1,6 @@
 """Submits one array through submitit, and prints its tasks' job ids.
 
-It is a process of its own because submitit gives sbatch no deadline, and this process's environment.
+It is a process of its own, since submitit runs sbatch with no deadline and with the environment of the calling process.
 """
 
 import json
@@ -24,7 +24,7 @@ def script(folder: Path, parameters: dict[str, Any], count: int) -> str:
     return _make_sbatch_string(command=command, folder=folder, map_count=count if count > 1 else None, **parameters)
 
 
-def submit(folder: str, parameters: dict[str, Any], home: str, run_id: str, task_ids: list[str]) -> list[str]:
+def submit(folder: str, parameters: dict[str, object], home: str, run_id: str, task_ids: list[str]) -> list[str]:
     executor = SlurmExecutor(folder, python=_PYTHON)
     executor.update_parameters(**parameters)
     count = len(task_ids)

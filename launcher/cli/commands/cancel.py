@@ -1,12 +1,9 @@
 import click
 
-from ...control.handle import RunView
-from ...store.home import Home
-from ...store.runs import Run
+from ...control.handle import RunHandle
 from ..options import json_option, run_argument
-from ..render.summary import report
-from ..render.text import say
-from ..watch import pauses
+from ..render.summary import print_summary
+from ..render.text import notify
 
 
 @click.command()
@@ -17,12 +14,8 @@ def cancel(run_id: str | None, as_json: bool) -> None:
 
     Example: launch cancel
     """
-    view = RunView(Run.find(Home.find(), run_id))
-    if not view.active:
-        say(f"Run {view.run.id} has already ended.")
-    for _ in pauses():
-        if not view.active:
-            break
-        view.backend.cancel(view.run)
-        view.refresh()
-    report(view, as_json=as_json)
+    handle = RunHandle.open(run_id, notify)
+    if not handle.is_active:
+        notify(f"Run {handle.run.id} has already ended.")
+    handle.cancel()
+    print_summary(handle, as_json=as_json)

@@ -2,11 +2,8 @@ import os
 
 import click
 
-from ...base.typed import unstructure
-from ...hardware.catalog import cards
-from ...hardware.probes import probe
+from ...control.inventory import describe_devices
 from ...hardware.probes.masks import MASKS
-from ...hardware.target import card_id
 from ..options import json_option
 from ..render.text import print_json, table
 
@@ -21,10 +18,9 @@ def devices(catalog: bool, as_json: bool) -> None:
 
     Example: launch devices
     """
-    found = [(card.id, card.device) for card in cards()] if catalog else [(card_id(d), d) for d in probe(os.environ)]
-    documents = [{"card": name, **unstructure(device), "families": device.families} for name, device in found]
+    documents = describe_devices(catalog=catalog)
     if as_json:
-        print_json({"devices": [{key: row[key] for key in row if key != "selector"} for row in documents]})
+        print_json({"devices": documents})
     elif documents:
         click.echo(table(_COLUMNS, ([row[column] for column in _COLUMNS] for row in documents)))
     else:

@@ -1,25 +1,26 @@
 import os
-from typing import Any
 
 import click
 
 from ...base.typed import unstructure
+from ...control.command import command_options
+from ...control.requests import CommandRequest
 from ...doctor.examine import examine
 from ...doctor.finding import Verdict
-from ..options import command_options, json_option, read_options
+from ..options import command_request, json_option
 from ..render.text import print_json, table
 
 
 @click.command()
-@command_options
+@command_request
 @json_option
-def doctor(as_json: bool, **choices: Any) -> int:
+def doctor(request: CommandRequest, as_json: bool) -> int:
     """Look for what would stop a job here. Exits with 1 if something would.
 
     Example: launch doctor --python .venv/bin/python
     """
-    with read_options(**choices) as (options, gpu):
-        findings = list(examine(options, gpu, os.environ))
+    with command_options(request) as options:
+        findings = list(examine(options, request.gpu, os.environ))
     is_ok = all(finding.verdict != Verdict.PROBLEM for finding in findings)
     if as_json:
         print_json({"ok": is_ok, "checks": unstructure(findings)})

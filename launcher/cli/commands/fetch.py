@@ -1,13 +1,10 @@
-import shutil
 from pathlib import Path
 
 import click
 
-from ...base.errors import LaunchError
-from ...control.handle import RunView
-from ..options import chosen_tasks, json_option, run_argument, task_argument
-from ..render.summary import describe_task
-from ..render.text import label, print_json, say, table
+from ...control.handle import RunHandle
+from ..options import json_option, run_and_task, run_argument, task_argument
+from ..render.text import describe_task, notify, print_json, table
 
 
 @click.command()
@@ -20,20 +17,11 @@ def fetch(run_id: str | None, task: str | None, folder: Path | None, as_json: bo
 
     Example: launch fetch train --to models
     """
-    run, chosen = chosen_tasks(run_id, task)
-    view = RunView(run)
-    outputs = {each.id: output for each in chosen if (output := run.output(view.statuses[each.id]))}
-    if folder and (taken := [folder / task_id for task_id in outputs if (folder / task_id).exists()]):
-        raise LaunchError(f"{taken[0]} exists, and would be overwritten. Move it, or give --to another folder.")
-    view.backend.fetch_logs(run, [each.id for each in chosen])
-    for task_id, output in outputs.items():
-        view.backend.fetch_output(run, view.statuses[task_id])
-        if folder:
-            outputs[task_id] = shutil.copytree(output, folder.absolute() / task_id)
-    if unfinished := len(chosen) - len(outputs):
-        say(f"note: {unfinished} of {len(chosen)} tasks have no output. See `launch status {run.id}`.")
+    run_id, task = run_and_task(run_id, task)
+    handle = RunHandle.open(run_id, notify)
+    outputs = [(handle.run.tasks[task_id], path) for task_id, path in handle.fetch(handle.select(task), folder).items()]
     if as_json:
-        tasks = [describe_task(run.tasks[task_id]) | {"output": str(path)} for task_id, path in outputs.items()]
-        print_json({"run": run.id, "tasks": tasks})
+        tasks = [describe_task(fetched) | {"output": str(path)} for fetched, path in outputs]
+        print_json({"run": handle.run.id, "tasks": tasks})
     elif outputs:
-        click.echo(table(("task", "output"), ((label(run.tasks[task_id]), path) for task_id, path in outputs.items())))
+        click.echo(table(("task", "output"), ((fetched.label, path) for fetched, path in outputs)))

@@ -1,9 +1,9 @@
 import shlex
-from importlib.resources import files
 from pathlib import Path
 
 import click
 
+from ...control.inventory import write_starter_specs
 from ..render.text import printable
 
 
@@ -14,14 +14,6 @@ def init(folder: Path) -> None:
 
     Example: launch init
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    for starter in sorted(files("launcher_configs").iterdir(), key=lambda each: each.name):
-        if starter.name.endswith(".yaml"):
-            try:
-                with (folder / starter.name).open("xb") as file:
-                    file.write(starter.read_bytes())
-                outcome = "written"
-            except FileExistsError:
-                outcome = "kept, as it was there"
-            click.echo(printable(f"{folder / starter.name}: {outcome}"))
+    for path, is_written in write_starter_specs(folder).items():
+        click.echo(printable(f"{path}: {'written' if is_written else 'kept, as it was there'}"))
     click.echo(printable(f"Next: launch run {shlex.quote(str(folder / 'qad.yaml'))} --gpu t4"))

@@ -1,11 +1,8 @@
 import json
-from dataclasses import MISSING
-from typing import Any
 
 import click
 
-from ...base.typed import type_name, typed_fields, unstructure
-from ...plugins import LANES, installed, load_lane
+from ...control.inventory import describe_lanes
 from ..options import json_option
 from ..render.text import print_json, table
 
@@ -18,7 +15,7 @@ def lanes(name: str | None, as_json: bool) -> None:
 
     Example: launch lanes qad.train
     """
-    described = [describe_lane(each) for each in ([name] if name else sorted(installed(LANES)))]
+    described = describe_lanes(name)
     if as_json:
         print_json({"lanes": described})
     elif name is None:
@@ -29,20 +26,3 @@ def lanes(name: str | None, as_json: bool) -> None:
             for each in described[0]["settings"]
         )
         click.echo(f"{described[0]['summary']}\n\n{table(('setting', 'type', 'default', 'meaning'), rows)}")
-
-
-def describe_lane(name: str) -> dict[str, Any]:
-    lane: Any = load_lane(name)
-    settings = []
-    for field, kind in typed_fields(lane.settings).values():
-        default = field.default if field.default_factory is MISSING else field.default_factory()
-        settings.append(
-            {
-                "name": field.name,
-                "type": type_name(kind),
-                "required": default is MISSING,
-                "default": None if default is MISSING else unstructure(default),
-                "help": field.metadata.get("help", ""),
-            }
-        )
-    return {"name": name, "summary": lane.summary, "shardable": lane.merge is not None, "settings": settings}

@@ -1,10 +1,9 @@
 import click
 
-from ...control.handle import RunView
-from ...store.home import Home
-from ...store.runs import Run
+from ...control.handle import RunHandle
 from ..options import json_option, run_argument
-from ..render.summary import report
+from ..render.summary import print_summary
+from ..render.text import notify
 
 
 @click.command()
@@ -15,4 +14,4 @@ def status(run_id: str | None, as_json: bool) -> None:
 
     Example: launch status --json
     """
-    report(RunView(Run.find(Home.find(), run_id)), as_json=as_json)
+    print_summary(RunHandle.open(run_id, notify), as_json=as_json)

@@ -6,51 +6,52 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from ...control.handle import RunView
+from ...control.handle import RunHandle
 from ...store.records import State
 from .summary import describe_progress, elapsed
-from .text import label, say
+from .text import printable, say
 
 _SECONDS_BETWEEN_LINES = 30
 _BAR_WIDTH = 24
 
-# Called after each refresh, with the tasks that changed.
-type Display = Callable[[list[str]], None]
+# Called after each refresh, with the ids of the tasks that changed.
+type ShowChanges = Callable[[list[str]], None]
 
 
-def open_display(view: RunView) -> AbstractContextManager[Display]:
+def open_display(handle: RunHandle) -> AbstractContextManager[ShowChanges]:
     is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-    return _bars(view) if is_terminal else nullcontext(_lines(view))
+    return _bars(handle) if is_terminal else nullcontext(_lines(handle))
 
 
-def _event(view: RunView, task_id: str) -> str:
-    status, name = view.statuses[task_id], label(view.run.tasks[task_id])
+def _event(handle: RunHandle, task_id: str) -> str:
+    status, name = handle.statuses[task_id], printable(handle.run.tasks[task_id].label)
     if status.state == State.RUNNING:
         return f"{name}: running" + (f", attempt {status.attempts}" if status.attempts > 1 else "")
     return f"{name}: {status.state}" + (f" after {taken}" if (taken := elapsed(status)) else "")
 
 
-def _lines(view: RunView) -> Display:
+def _lines(handle: RunHandle) -> ShowChanges:
     last_line: dict[str, float] = {}
 
     def display(changed: list[str]) -> None:
         now = time.monotonic()
         for task_id in changed:
-            status = view.statuses[task_id]
+            status = handle.statuses[task_id]
             if not status.state.is_active or (status.state == State.RUNNING and status.attempts):
-                say(_event(view, task_id))
-        for task_id in view.running():
+                say(_event(handle, task_id))
+        for task_id in handle.running():
             if now - last_line.setdefault(task_id, now) >= _SECONDS_BETWEEN_LINES and (
-                progress := view.progress(task_id)
+                progress := handle.progress(task_id)
             ):
-                say(f"{label(view.run.tasks[task_id])}: {describe_progress(progress)}")
+                say(f"{printable(handle.run.tasks[task_id].label)}: {describe_progress(progress)}")
                 last_line[task_id] = now
 
     return display
 
 
 @contextmanager
-def _bars(view: RunView) -> Iterator[Display]:
+def _bars(handle: RunHandle) -> Iterator[ShowChanges]:
+    # rich takes 40 ms to import, and only a terminal needs it.
     from rich.console import Console
     from rich.live import Live
     from rich.progress_bar import ProgressBar
@@ -62,19 +63,21 @@ def _bars(view: RunView) -> Iterator[Display]:
 
     def display(changed: list[str]) -> None:
         for task_id in changed:
-            if not view.statuses[task_id].state.is_active:
-                live.console.print(Text(_event(view, task_id)))
+            if not handle.statuses[task_id].state.is_active:
+                live.console.print(Text(_event(handle, task_id)))
         grid = Table.grid(padding=(0, 2))
-        for task_id in view.running():
-            progress = view.progress(task_id)
+        for task_id in handle.running():
+            progress = handle.progress(task_id)
             grid.add_row(
-                Text(label(view.run.tasks[task_id])),
+                Text(printable(handle.run.tasks[task_id].label)),
                 bar(progress.done, progress.total) if progress else bar(0, 0),
-                Text(elapsed(view.statuses[task_id])),
+                Text(elapsed(handle.statuses[task_id])),
                 Text(describe_progress(progress)),
             )
-        ended = sum(not status.state.is_active for status in view.statuses.values())
-        grid.add_row(Text("all tasks", "bold"), bar(ended, len(view.statuses)), Text(f"{ended}/{len(view.statuses)}"))
+        ended = sum(not status.state.is_active for status in handle.statuses.values())
+        grid.add_row(
+            Text("all tasks", "bold"), bar(ended, len(handle.statuses)), Text(f"{ended}/{len(handle.statuses)}")
+        )
         live.update(grid, refresh=True)
 
     with Live(console=Console(stderr=True), auto_refresh=False, transient=True) as live:

@@ -1,15 +1,18 @@
 """Plain text for people: tables, times, and other programs' output made safe for a terminal."""
 
+import csv
 import json
 import re
+import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import nullcontext
+from pathlib import Path
 
 import click
 
-if TYPE_CHECKING:
-    from ...spec.schema import Task
+from ...spec.schema import Task
 
+# Escape sequences, control characters, and the marks that reverse the direction of text.
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -17,7 +20,12 @@ def say(message: str) -> None:
     click.echo(message, err=True)
 
 
-def print_json(document: Any) -> None:
+def notify(message: str) -> None:
+    """Says one line that may hold names from a spec."""
+    say(printable(message))
+
+
+def print_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2))
 
 
@@ -25,7 +33,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub("", text.replace("\n", r"\n"))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Never wraps or cuts, so that paths can be copied. A column with nothing in it is left out."""
     cells = [[show(cell) for cell in row] for row in rows]
     columns = [column for column in zip(map(printable, header), *cells, strict=True) if any(column[1:])]
@@ -33,7 +41,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True))
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
     return "" if value is None else printable(str(value))
@@ -44,9 +52,19 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
-def money(cost: float | None) -> str:
-    return "" if cost is None else f"{cost:.2f}" if cost >= 0.1 or not cost else f"{cost:.2g}"
+def describe_task(task: Task) -> dict[str, object]:
+    """The keys that a task starts with in every JSON document."""
+    shard = "merge" if task.merges else task.shard and task.shard.index
+    return {"id": task.id, "step": task.step, "point": task.point, "shard": shard}
 
 
-def label(task: "Task") -> str:
-    return printable(task.label)
+def write_csv(name: str, rows: Iterable[Sequence[object]]) -> None:
+    """To the named file, or for "-" to stdout."""
+
+    def inert(value: object) -> object:
+        """A spreadsheet would run text that starts like a formula."""
+        text = printable(value) if isinstance(value, str) else None
+        return value if text is None else "'" * text.startswith(("=", "+", "-", "@", "\t")) + text
+
+    with nullcontext(sys.stdout) if name == "-" else Path(name).open("w", newline="", errors="replace") as file:
+        csv.writer(file).writerows(map(inert, row) for row in rows)

@@ -12,7 +12,7 @@ from workspaces import Workspace
 MARKUP = "</title></svg><img src=x onerror=alert(1)><script>alert(1)</script>\x1b[31m"
 LANE = """
     from dataclasses import dataclass
-    from launcher.lane import Lane
+    from launcher.lane import Curve, Display, Lane, Scatter
 
     @dataclass(frozen=True)
     class Settings:
@@ -26,7 +26,9 @@ LANE = """
             context.log(layer, error_by_layer=layer / settings.bits, **{settings.note: 1})
         return {"kl": 1 / settings.bits, "size_mib": 10 * settings.bits, "note": settings.note, "formula": "=1+1"}
 
-    LANE = Lane(summary="", settings=Settings, run=run)
+    curves = {"train_kl": Curve("Training loss"), "error_by_layer": Curve("Error by layer", "layer")}
+    display = Display(curves=curves, scatters=(Scatter("KL against size", "size_mib", "kl", "size (MiB)"),))
+    LANE = Lane(summary="", settings=Settings, run=run, display=display)
 """
 
 

@@ -1,15 +1,13 @@
 """Showing a plan: each change, with its rule and reason."""
 
 import shlex
-from collections.abc import Iterable
-from typing import Any
 
 from ...base.typed import unstructure
 from ...rules.plan import Plan
-from .text import printable, say
+from .text import printable
 
 
-def plan_document(plan: Plan) -> dict[str, Any]:
+def plan_document(plan: Plan) -> dict[str, object]:
     return {
         "target": str(plan.target),
         "cpu_fallback": plan.target.cpu_fallback,
@@ -31,8 +29,3 @@ def plan_lines(plan: Plan, request: str | None = None) -> str:
     lines += [(kind, text) for kind, text in settings if text not in by_rules]
     lines += [("" if index else "request", line) for index, line in enumerate((request or "").splitlines())]
     return "\n".join(f"  {kind:8} {printable(text)}" for kind, text in lines if text)
-
-
-def warn(plans: Iterable[Plan]) -> None:
-    for warning in dict.fromkeys(warning for plan in plans for warning in plan.warnings):
-        say(printable(f"warning: {warning.why} (rule {warning.id})"))

@@ -1,0 +1,36 @@
+"""A planned job: its tasks, their plans, and by task id the `requests` that the backend would make."""
+
+import shlex
+from collections.abc import Mapping
+
+from ...control.planning import PlannedJob
+from .plan import plan_document, plan_lines
+from .text import describe_task, table
+
+
+def job_document(job: PlannedJob, requests: Mapping[str, str]) -> dict[str, object]:
+    distinct = {id(planned.plan): planned.plan for planned in job.tasks}
+    plans = {identity: plan_document(plan) for identity, plan in distinct.items()}
+    tasks = [
+        describe_task(task := planned.task)
+        | {"cached": planned.hit is not None, "needs": task.needs, "lane": task.lane, "settings": task.settings}
+        | {"command": task.command or None, "request": requests.get(task.id), "secrets": task.options.secrets}
+        | plans[id(planned.plan)]
+        for planned in job.tasks
+    ]
+    return {"name": job.name, "tasks": tasks}
+
+
+def job_text(job: PlannedJob, requests: Mapping[str, str]) -> str:
+    """A table of the tasks, and then each distinct plan under the names of the steps that have it."""
+    rows, distinct = [], {}
+    for planned in job.tasks:
+        task, state = planned.task, "cached" if planned.hit else "to run"
+        rows.append((task.label, task.lane or shlex.join(task.command), state, " ".join(task.needs)))
+        step = f"{task.step} (merge)" if task.merges else task.step
+        distinct[step, id(planned.plan), requests.get(task.id)] = planned.plan
+    steps_by_plan: dict[str, dict[str, None]] = {}
+    for (step, _, request), plan in distinct.items():
+        steps_by_plan.setdefault(plan_lines(plan, request), {})[step] = None
+    plans = (f"{', '.join(steps)}\n{lines}" for lines, steps in steps_by_plan.items())
+    return "\n\n".join([table(("task", "runs", "state", "after"), rows), *plans])

@@ -169,7 +169,7 @@ def _copy_project(root: Path, code: Path, home: Path) -> None:
 
 def _copy_packages(lanes: Iterable[str], packages: Path) -> None:
     """Copies the launcher and the lanes' packages, with the entry points by which the launcher finds the lanes."""
-    from importlib.metadata import distribution  # A local run is spared its 20 ms.
+    from importlib.metadata import distribution  # A local run is spared its 15 ms.
 
     points = [installed(LANES)[lane] for lane in lanes]
     packages.mkdir()

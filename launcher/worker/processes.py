@@ -44,7 +44,7 @@ def signal_when_orphaned(number: signal.Signals) -> None:
 
 def end_strays(output: Path) -> None:
     """Kills the processes of an earlier attempt that outlived their worker, and so could still write to `output`."""
-    import psutil  # It takes 15 ms to import, and only a retried task needs it here.
+    import psutil  # It takes 10 ms to import, and only a retried task needs it here.
 
     strays = []
     for process in psutil.process_iter():

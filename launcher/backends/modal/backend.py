@@ -1,6 +1,6 @@
 """Runs on Modal, where a volume holds a copy of the state folder.
 
-The modules that use Modal's client are imported only when Modal has to be asked, since that takes half a second.
+The modules that use Modal's client are imported only when Modal has to be asked, since that takes 300 ms.
 """
 
 import json

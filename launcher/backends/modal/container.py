@@ -15,7 +15,7 @@ from ...store.runs import Run
 from ...worker.allocation import Allocation
 from ...worker.worker import Worker
 
-# The worker's process runs this module too, and is spared the half second that Modal's client takes to import.
+# The worker's process runs this module too, and is spared the 300 ms that Modal's client takes to import.
 if TYPE_CHECKING:
     import modal
 

@@ -51,7 +51,7 @@ def _lines(handle: RunHandle) -> ShowChanges:
 
 @contextmanager
 def _bars(handle: RunHandle) -> Iterator[ShowChanges]:
-    # rich takes 40 ms to import, and only a terminal needs it.
+    # rich takes 30 ms to import, and only a terminal needs it.
     from rich.console import Console
     from rich.live import Live
     from rich.progress_bar import ProgressBar

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from .base.errors import LaunchError, Refusal
+from .base.typed import Plain
 from .base.units import SHARED_MEMORY_TIERS
 from .child.environment import planned_environment
 from .hardware.device import Device, Family, Vendor
@@ -81,7 +82,7 @@ def facts(gpu: str | None = None, *, python: str = sys.executable) -> TargetFact
     )
 
 
-def plan(command: Sequence[str] = (sys.executable,), *, gpu: str | None = None, **options: object) -> Plan:
+def plan(command: Sequence[str] = (sys.executable,), *, gpu: str | None = None, **options: Plain) -> Plan:
     """What `launch exec` would do. `options` are a spec's `env`, `rewrites`, `rules`, `resources` and `python`."""
     check_keys(options, OPTION_KEYS, ())
     return plan_command(command, parse_options(options, ()), _request(gpu), os.environ)

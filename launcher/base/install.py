@@ -4,13 +4,12 @@ import json
 import shlex
 import sys
 from importlib.util import find_spec
+from urllib.parse import unquote, urlparse
 
 
 def install_line(extra: str) -> str:
     """The command names the folder or URL that launch came from, as an index may have another `launch`."""
-    # Imported here to keep them out of start-up: only error messages need them.
-    from importlib.metadata import distribution
-    from urllib.parse import unquote, urlparse
+    from importlib.metadata import distribution  # Slow to import, and only error messages need it.
 
     origin = json.loads(distribution("launch").read_text("direct_url.json") or "{}")
     url, vcs = origin.get("url"), origin.get("vcs_info")

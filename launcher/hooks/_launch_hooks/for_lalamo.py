@@ -92,9 +92,7 @@ def _load_in_mesh(value: bool, module: ModuleType) -> None:
     load = module.BaseModel.load.__func__
 
     @wraps(load)
-    def load_in_mesh(
-        cls: type, /, directory: object, sharding_config: Any, *arguments: object, **options: object
-    ) -> object:
+    def load_in_mesh(cls: type, directory: object, sharding_config: Any, *arguments: Any, **options: Any) -> object:
         with sys.modules["jax"].set_mesh(sharding_config.mesh):
             return load(cls, directory, sharding_config, *arguments, **options)
 

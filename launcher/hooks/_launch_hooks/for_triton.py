@@ -12,6 +12,7 @@ TESTED_WITH = "3.6"
 
 
 def _allocate(size: int, alignment: int, stream: object) -> object:
+    # Imported only when a kernel asks for memory, since the hooks never load a library ahead of the program.
     torch = importlib.import_module("torch")
     return torch.empty(size, dtype=torch.int8, device="cuda")
 

@@ -29,6 +29,7 @@ def test_a_pages_opening_example_runs_on_slurm(slurm, workspace, page):
     assert "Tesla T4" in workspace.launch("logs", "show").stdout
 
 
+@pytest.mark.slow
 def test_a_model_becomes_int4(workspace, tiny_folder):
     shutil.copytree(tiny_folder, workspace.path / "my-model")
     workspace.write("train.txt", made_up_text(1, 20000))

@@ -30,6 +30,7 @@ def test_the_readme_links_to_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
+@pytest.mark.slow
 def test_the_script_tutorial_runs_locally(workspace):
     page = sections("tutorial-script.md")
     printed = follow(workspace, *(text for heading, text in page.items() if "Slurm" not in heading))

@@ -1,7 +1,6 @@
 """Finding lanes and backends by their entry points."""
 
 from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .base.errors import LaunchError, Refusal, suggest
@@ -24,14 +23,8 @@ def installed(group: str) -> "dict[str, EntryPoint]":
     return {point.name: point for point in entry_points(group=group)}
 
 
-def is_installed(group: str, name: str) -> bool:
-    return (group, name) == (BACKENDS, "local") or name in installed(group)
-
-
 def load(group: str, name: str) -> Any:
     """Imports and returns the object that an entry point names."""
-    if (group, name) == (BACKENDS, "local"):
-        return import_module(".backends.local", __package__).LocalBackend
     if name not in installed(group):
         noun = group.removeprefix("launcher.").removesuffix("s")
         raise LaunchError(f"there is no {noun} {name!r}. {suggest(name, installed(group))}")

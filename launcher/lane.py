@@ -84,7 +84,11 @@ class Shard:
         return range(total * self.index // self.count, total * (self.index + 1) // self.count)
 
 
-def _ignore(*arguments: object, **values: object) -> None:
+def _ignore_progress(label: str, done: int, total: int) -> None:
+    pass
+
+
+def _ignore_curves(step: int, **values: float) -> None:
     pass
 
 
@@ -108,10 +112,10 @@ class Context:
     # The memory that each card has for arrays, if it is known.
     memory_bytes: int | None = None
     attempt: int = 1
-    progress: Callable[[str, int, int], None] = _ignore
+    progress: Callable[[str, int, int], None] = _ignore_progress
     warn: Callable[[str], None] = _print_warning
     # Adds a point to each named curve, as in `log(step, loss=0.3)`, for `launch report` and TensorBoard.
-    log: Callable[..., None] = _ignore
+    log: Callable[..., None] = _ignore_curves
 
     def track[Item](self, label: str, items: Sequence[Item]) -> Iterator[Item]:
         """Iterates over `items`, moving the task's progress bar."""
@@ -162,8 +166,8 @@ class Rehearsal(ABC):
         """A `jax.ShapeDtypeStruct` that counts as an array in device memory, by default on the first device."""
 
     @abstractmethod
-    def run(self, function: Any, /, *arguments: object, **options: object) -> Any:
-        """Use this in place of calling the jitted `function`. Pass static arguments by name.
+    def run(self, step: Any, /, *arguments: object, **options: object) -> Any:
+        """Use this in place of calling `step`, a jitted function. Pass static arguments by name.
 
         Returns placeholders for the results, which count as those of `hold` do.
         """

@@ -96,6 +96,14 @@ def test_a_lane_is_added_as_the_manual_says(lane_package):
     assert states(lane_package.json("status")) == {"count": "succeeded"}
 
 
+def test_the_example_display_is_shown(lane_package):
+    lane_package.write("spec.yaml", "steps: {sort: {lane: lines, with: {text: words.py}}}")
+    assert re.search(r"/sorted$", lane_package.launch("run", "spec.yaml").stdout, re.M)
+    lane_package.launch("report", "-o", "report.html")
+    page = (lane_package.path / "report.html").read_text()
+    assert "Length of each line" in page and "Letters against lines" in page
+
+
 def test_the_example_spec_plans(workspace, tiny_folder):
     workspace.write("spec.yaml", doc_examples("spec.md", "yaml")[1])
     tasks = workspace.json("plan", "spec.yaml", f"vars.model={tiny_folder}")["tasks"]

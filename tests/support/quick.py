@@ -1,4 +1,4 @@
-"""Which tests `scripts/test --quick` leaves out, so that it needs only the Python packages and two minutes on two cores.
+"""Which tests `scripts/test --quick` leaves out, to need only the Python packages and two minutes on two cores.
 
 A new test is in the quick run unless it uses one of these fixtures or is marked `slow`.
 """
@@ -10,13 +10,8 @@ MARKERS = {"slow", "smollm"}
 BACKENDS = ("slurm", "modal")
 FIXTURES = {*BACKENDS, "cluster", "torch_python", "old_jax_python", "mismatched_jax", "browser", "run_lane"}
 
-# Tests that run although they use `run_lane`. Together they take the tiny model through every lane.
-KEPT = {
-    "test_a_lalamo_folder_imports_unchanged_and_keeps_its_history",
-    "test_lalamo_reads_the_sketch",
-    "test_held_out_rows_are_never_trained_on",
-    "test_only_answers_are_scored",
-}
+# This runs although it uses `run_lane`: it takes the tiny model through every lane.
+KEPT = {"test_training_starts_from_the_quantized_model_and_has_its_kl"}
 
 # Folders, files and test functions that count as marked `slow`.
 SLOW = {
@@ -41,6 +36,15 @@ SLOW = {
     "test_the_kernels_pass_is_the_loops",
     "test_a_format_that_cannot_work_is_refused_before_calibration",
     "test_rounding_steps",
+    "test_a_batch_gives_each_matrix_its_own_result",
+    "test_round_to_nearest_with_the_rotation_is_lalamos",
+    "test_the_factorization_matches_lalamos",
+    "test_the_factors_are_rotated_with_the_weights",
+    "test_lalamo_gets_the_codes_exactly",
+    "test_panels_hold_a_symmetric_matrix",
+    "test_only_rewrites_that_change_numbers_tell_cards_apart",
+    "test_a_job_planned_for_a_gpu_does_not_run_on_cpu",
+    "test_scatter_atomics_are_left_out_on_the_current_jaxlib_where_they_are_fatal",
 }
 
 

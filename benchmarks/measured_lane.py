@@ -14,6 +14,8 @@ from unittest import mock
 import lalamo  # noqa: F401 (it has to come before jax)
 
 # isort: split
+from importlib import import_module
+
 import jax
 import numpy as np
 from shapes import deepened
@@ -21,7 +23,8 @@ from shapes import deepened
 from launcher.base.typed import structure
 from launcher.lane import Context
 from launcher.plugins import load_lane
-from launcher_jobs.core import hollow, model, sketch_store
+from launcher_jobs.model import loading
+from launcher_jobs.sketch.store import placeholder_sketch
 
 
 class Finished(Exception):
@@ -37,7 +40,7 @@ def progress(label: str, done: int, total: int) -> None:
 
 
 def main(name: str, settings: dict[str, Any], layers: int, widest: float, context: dict[str, Any]) -> None:
-    load, triangles, loaded = model.load_model, {}, []
+    load, triangles, loaded = loading.load_model, {}, []
 
     def load_model(source: Any) -> Any:
         loaded.append(deepened(load(source), layers))
@@ -50,15 +53,15 @@ def main(name: str, settings: dict[str, Any], layers: int, widest: float, contex
             triangles[like.shape][rows * (rows + 3) // 2] = 1
         return triangles[like.shape]
 
-    def load_sketch_of(*_: Any) -> Any:
-        return jax.tree.map(identity, hollow.hollow_sketch(loaded[0].decoder, widest))
+    def load_sketch_of(matrices: Any, output: Path | None) -> Any:
+        return jax.tree.map(identity, placeholder_sketch(loaded[0].decoder, widest)) if output else {}
 
     lane = load_lane(name)
+    run = import_module(lane.settings.__module__.removesuffix("settings") + "run")
+    replacements = {"load_model": load_model, "load_sketch_of": load_sketch_of, "vocabulary_digest": lambda _: ""}
     with (
         tempfile.TemporaryDirectory() as output,
-        mock.patch.object(model, "load_model", load_model),
-        mock.patch.object(sketch_store, "load_sketch_of", load_sketch_of),
-        mock.patch.object(model, "vocabulary_digest", return_value=""),
+        mock.patch.multiple(run, **{name: new for name, new in replacements.items() if hasattr(run, name)}),
         suppress(Finished),
     ):
         lane.run(structure(lane.settings, settings), Context(output=Path(output), progress=progress, **context))

@@ -64,9 +64,10 @@ def score(results: dict[str, Any], text: Path) -> None:
 
     from launcher.hooks._launch_hooks import for_lalamo
     from launcher.lane import Context
-    from launcher_jobs.core.mesh import put_batch
-    from launcher_jobs.core.model import load_model, on_devices
-    from launcher_jobs.core.scoring import score_step
+    from launcher_jobs.model.loading import load_model
+    from launcher_jobs.model.placement import on_devices
+    from launcher_jobs.model.scoring import sum_scores
+    from launcher_jobs.runtime.mesh import put_batch
 
     for_lalamo._activation_dtype("float32", embedding)
     model, context = load_model(MODEL), Context(output=Path())
@@ -76,10 +77,10 @@ def score(results: dict[str, Any], text: Path) -> None:
     expected, bounds = list(map(original.hidden_states, batches)), (np.full(2, 512), np.ones(2, int))
     for result in results.values():
         network = on_devices(load_model(Path(result["model"])), context)
-        totals = sum(
-            np.array(score_step(original.ends, network.ends, hidden, network.hidden_states(tokens), tokens, *bounds))
-            for tokens, hidden in zip(batches, expected, strict=True)
-        )
+        totals = np.zeros(4, np.float32)
+        for tokens, hidden in zip(batches, expected, strict=True):
+            both = hidden, network.hidden_states(tokens)
+            totals += np.array(sum_scores(original.embeddings, network.embeddings, both, tokens, *bounds))
         kl, loss, original_loss, _ = (totals / (TEXTS[text.name] * 511)).tolist()
         result[text.name] = {"kl": kl, "perplexity": math.exp(loss), "original": math.exp(original_loss)}
 

@@ -21,18 +21,18 @@ from lalamo.utils.sharding import ShardingConfig
 from timing import profile, seconds
 
 from launcher.cli.render.text import table
-from launcher_jobs import quantize
-from launcher_jobs.core import quantizer
-from launcher_jobs.core.batching import batch_size_for
-from launcher_jobs.core.grid import Grid
-from launcher_jobs.core.mesh import on_device
-from launcher_jobs.core.packing import rotation_signs
-from launcher_jobs.core.quantizer import Matrix, Method, quantize_batch
-from launcher_jobs.core.rotation import Signs, unrotate
-from launcher_jobs.core.sketch import Factors
-from launcher_jobs.core.symmetric import to_triangle
+from launcher_jobs.formats import NumberFormat
+from launcher_jobs.lanes.quantize.settings import Settings
+from launcher_jobs.quant import quantizer
+from launcher_jobs.quant.batching import batch_size_for
+from launcher_jobs.quant.packing import rotation_signs
+from launcher_jobs.quant.quantizer import Matrix, Method, quantize_batch, working_bytes
+from launcher_jobs.quant.rotation import Signs, unrotate
+from launcher_jobs.runtime.mesh import on_device
+from launcher_jobs.sketch.fisher import Factors
+from launcher_jobs.sketch.symmetric import to_triangle
 
-DEFAULTS = quantize.Settings(model="")
+DEFAULTS = Settings(model="")
 
 
 @partial(jax.jit, static_argnames="size")
@@ -49,16 +49,16 @@ def compare(outputs: int, inputs: int, options: argparse.Namespace) -> list[floa
     factors = random_factor(keys[1], inputs), random_factor(keys[2], outputs)
     triangles = Factors(*(jnp.asarray(to_triangle((factor,))) for factor in factors))
     matrices = [Matrix("a matrix", weights, triangles)] * options.layers
-    size = batch_size_for(len(matrices), outputs, inputs, has_output_factor=True)
+    size = batch_size_for(len(matrices), working_bytes(outputs, inputs, has_output_factor=True))
 
     def objective(rounded: np.ndarray) -> float:
         error = np.asarray(weights) - np.asarray(rounded).reshape(weights.shape)
         return float(jnp.sum(factors[1] @ error @ factors[0] * error))
 
-    def ours(signs: Signs, grid: Grid, method: Method) -> tuple[float, float]:
+    def ours(signs: Signs, format: NumberFormat, method: Method) -> tuple[float, float]:
         def rounded(count: int) -> list:
             batches = (matrices[first : min(count, first + size)] for first in range(0, count, size))
-            return [quantize_batch(batch, size, signs, grid, method, print) for batch in batches]
+            return [quantize_batch(batch, size, signs, format, method, print) for batch in batches]
 
         with on_device(jax.devices()[0]):
             values = rounded(min(2, size))[0][0].values().reshape(weights.shape)
@@ -78,14 +78,14 @@ def compare(outputs: int, inputs: int, options: argparse.Namespace) -> list[floa
             taken = seconds(lambda: results.append(compiled(*given)) or results)
         return taken * len(matrices), objective(results[0])
 
-    plain, exact = Signs(None, None), Grid(scale_dtype="float32")
+    plain, exact = Signs(None, None), NumberFormat(scale_dtype="float32")
     best = Method(0.0, 0.0, DEFAULTS.candidates, DEFAULTS.reorder, options.kernels)
     results = [
         (np.nan, np.nan) if options.alone else theirs(),
         ours(plain, exact, Method(0.0, 0.0)),
-        ours(rotation_signs(outputs, inputs, hadamard=True), Grid(), best),
+        ours(rotation_signs(outputs, inputs, hadamard=True), NumberFormat(), best),
     ]
-    nearest = objective(quantizer.nearest_step(weights, plain, grid=exact).values())
+    nearest = objective(quantizer.round_to_nearest(weights, plain, format=exact).values())
     row = [taken for taken, _ in results] + [value / nearest for _, value in results]
     print(f"{outputs} x {inputs}, {size} at once:", *(f"{value:.4g}" for value in row))
     return row

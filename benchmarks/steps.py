@@ -25,15 +25,20 @@ from shapes import deepened, random_model
 from timing import profile, seconds
 
 from launcher.lane import Context
-from launcher_jobs import quantize
-from launcher_jobs.core import calibrator, forward, quantizer, refitter, streams, trainer
-from launcher_jobs.core.dataset_store import Dataset, shard_path, write_record, write_shard
-from launcher_jobs.core.masters import Rates
-from launcher_jobs.core.model import linear_layers, load_model, on_devices
-from launcher_jobs.core.packing import from_lalamo
-from launcher_jobs.core.sequences import Sequences
-from launcher_jobs.core.sketch import Pass
-from launcher_jobs.core.teacher import score
+from launcher_jobs.data.dataset import Dataset, shard_path, write_record, write_shard
+from launcher_jobs.distill import refitter, streams, trainer, updates
+from launcher_jobs.distill.master_weights import Rates
+from launcher_jobs.lanes.quantize.lane import LANE as QUANTIZE
+from launcher_jobs.model import forward
+from launcher_jobs.model.generation import teacher_targets
+from launcher_jobs.model.layers import linear_layers
+from launcher_jobs.model.loading import load_model
+from launcher_jobs.model.placement import on_devices
+from launcher_jobs.model.sequences import Sequences
+from launcher_jobs.quant import quantizer
+from launcher_jobs.quant.packing import format_of
+from launcher_jobs.sketch import calibrator, fisher
+from launcher_jobs.sketch.fisher import Pass
 
 MATMUL_SIZE = 8192
 REPEATS = 3
@@ -78,13 +83,13 @@ def main() -> None:
             f"{name}: {taken:.3f} s a step (first {first:.1f} s), {flops / taken / 1e12:.3g} TFLOP/s, "
             f"{flops / taken / peak:.0%} of the product's; peak so far {memory:.1f} GiB"
         )
-        with profile(forward, calibrator, trainer):
+        with profile(forward, calibrator, fisher, trainer, updates):
             step()
 
     with tempfile.TemporaryDirectory() as scratch:
         context = Context(output=Path(scratch), attention=options.attention)
         folder = random_model.write_random_model(context.output / "original", **shape | {"layers": 1})
-        quantize.run(quantize.prepare(quantize.Settings(model=folder)), context)
+        QUANTIZE.run(QUANTIZE.prepare(QUANTIZE.settings(model=folder)), context)
         model, student = (deepened(load_model(source), shape["layers"]) for source in (folder, context.output))
         calibration_flops, training_flops = useful_flops(model, tokens)
 
@@ -96,7 +101,7 @@ def main() -> None:
         sketch = calibrator.Calibrator(network, range(shape["layers"]), [Pass.GRADIENTS], math.inf, "signs", 0)
         batch = rows(size)
         report("calibration", lambda: sketch.add(Pass.GRADIENTS, batch, range(size), size), size * calibration_flops)
-        targets = score(network, batch, size, 64)
+        targets = teacher_targets(network, batch, size, 64)
         for first in range(0, options.batch_size, size):
             write_shard(shard_path(context.output, first), batch, targets)
         write_record(context.output, "")
@@ -106,17 +111,17 @@ def main() -> None:
         rates, dataset = Rates(1e-3, 3e-4, 1e-3, 3e-4), Dataset(context.output)
         training, samples = trainer.Trainer(student, context, rates, size, 0), np.arange(options.batch_size)
         losses: list[float] = []
-        report("QAD", lambda: losses.append(training.step(dataset, samples, rates)), len(samples) * training_flops)
+        report("QAD", lambda: losses.append(training.update(dataset, samples, rates)), len(samples) * training_flops)
         print("    KL at each step:", *(f"{loss:.4g}" for loss in losses))
 
-        forms = {path: from_lalamo(matrix)[1:] for path, matrix in linear_layers(student.decoder).items()}
+        formats = {path: format_of(matrix) for path, matrix in linear_layers(student.decoder).items()}
         method = quantizer.Method(0.03, 1.0, 16, reorder=True, kernels=options.kernels)
         rows_to_fit = (dataset, np.arange(options.refit_samples) % len(samples)), (dataset, range(size))
 
         def refit() -> None:
             with tempfile.TemporaryDirectory() as output:
-                its = replace(context, output=Path(output))
-                refitter.Refitter(student, model, forms, factors, method, its).run(*rows_to_fit, size)
+                refit_context = replace(context, output=Path(output))
+                refitter.Refitter(student, model, formats, factors, method, refit_context).run(*rows_to_fit, size)
 
         print(f"refit on {options.refit_samples} sequences: {seconds(refit):.0f} s with compilation")
         with profile(refitter, streams, quantizer):

@@ -10,6 +10,8 @@ from unittest import mock
 
 import jax
 
+from launcher_jobs.runtime.compiled import CompiledFunction
+
 
 def seconds(function: Callable[[], Any]) -> float:
     started = time.perf_counter()
@@ -19,7 +21,7 @@ def seconds(function: Callable[[], Any]) -> float:
 
 @contextmanager
 def profile(*modules: ModuleType) -> Iterator[None]:
-    """Prints the time in each compiled step that these modules call. It waits for each, so the sum is too high."""
+    """Prints the time in each compiled function of these modules. It waits for each, so the sum is too high."""
     totals = Counter[str]()
 
     def timed(name: str, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,7 +35,7 @@ def profile(*modules: ModuleType) -> Iterator[None]:
 
     with ExitStack() as stack:
         for module in modules:
-            for name in [name for name in vars(module) if name.endswith("_step")]:
+            for name in [name for name, value in vars(module).items() if isinstance(value, CompiledFunction)]:
                 stack.enter_context(mock.patch.object(module, name, timed(name, getattr(module, name))))
         yield
     print("   ", ", ".join(f"{name} {total:.0f} ms" for name, total in totals.most_common()))

@@ -1,1 +1,5 @@
-"""The quantization lanes. Importing one reads its settings only; `core`, which needs JAX, is imported by `run`."""
+"""The quantization lanes, and the code that they share.
+
+Each of these imports only from those after it: lanes, distill, quant, sketch, data, model, runtime, outputs, inputs,
+formats and packages. The `launch` process loads only the last three and each lane's `lane.py`, none of which needs JAX.
+"""

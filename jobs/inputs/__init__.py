@@ -1,7 +1,1 @@
-"""Finding and checking what a lane reads. Nothing here imports JAX."""
-
-# What every lane needs installed, and whose versions can change its numbers.
-PACKAGES = ("lalamo", "jax", "tokenizers", "safetensors")
-
-SKETCH_FOLDER = "sketch"
-HUB_TIMEOUT_SECONDS = 20
+"""Finding and checking the models and data that a lane reads. Nothing here imports JAX or numpy."""

@@ -11,20 +11,22 @@ from pathlib import Path, PurePath
 
 from launcher.lane import LaneError, setting
 
-from . import HUB_TIMEOUT_SECONDS
-from .text import KINDS, Chat, is_compressed, kind_of, read_records, read_text
+from .models import HUB_TIMEOUT_SECONDS
+from .text import KINDS, Chat, file_kind, is_compressed, read_records, read_text
 
 type Source = Path | str
 
 
 @dataclass(frozen=True, kw_only=True)
-class Share:
+class WeightedSource:
+    """One entry of a `data` setting that is written as a list."""
+
     source: Source = setting("a file, a folder, a hub data set or a step's output")
-    weight: float = setting("its share of the sequences, against the other weights", 1.0, minimum=1e-9)
+    weight: float = setting("its share of the sequences, relative to the other sources' weights", 1.0, minimum=1e-9)
     column: str | None = setting("the key or column that holds the text or the messages", None)
 
 
-type Data = Source | tuple[Source | Share, ...]
+type Data = Source | tuple[Source | WeightedSource, ...]
 
 DATA_HELP = (
     "a text, JSON Lines or Parquet file, a folder, `hf://datasets/owner/name`, a `qad.dataset` output, "
@@ -38,23 +40,25 @@ _NOT_DATA = re.compile(r"(^|/)(\.|readme|license|dataset_info|state\.json)", re.
 _CHECKED_RECORDS = 1000
 
 
-def shares(data: Data) -> list[Share]:
-    parts = data if isinstance(data, tuple) else (data,)
-    return [part if isinstance(part, Share) else Share(source=part) for part in parts]
+def weighted_sources(data: Data) -> list[WeightedSource]:
+    entries = data if isinstance(data, tuple) else (data,)
+    return [entry if isinstance(entry, WeightedSource) else WeightedSource(source=entry) for entry in entries]
 
 
-def folders(data: Data) -> list[Path]:
-    return [share.source for share in shares(data) if isinstance(share.source, Path) and share.source.is_dir()]
+def source_folders(data: Data) -> list[Path]:
+    """The sources that are folders, and so may carry a provenance record."""
+    return [each.source for each in weighted_sources(data) if isinstance(each.source, Path) and each.source.is_dir()]
 
 
 def is_dataset(source: Source) -> bool:
+    """Whether the source is the output of a `qad.dataset` step."""
     return isinstance(source, Path) and (source / DATASET_RECORD).is_file()
 
 
 def check_data(data: Data, key: str, samples: int) -> Data:
-    """Finds each source, pins the hub's to a commit, and reads the start of each file to see that it is usable."""
+    """Finds each source, pins hub data sets to a commit, and reads the start of each file to check it."""
     try:
-        checked = tuple(_checked(share, samples) for share in shares(data))
+        checked = tuple(_checked(part, samples) for part in weighted_sources(data))
     except LaneError as error:
         raise LaneError(str(error), key=key) from None
     if not checked:
@@ -63,38 +67,40 @@ def check_data(data: Data, key: str, samples: int) -> Data:
 
 
 def may_have_prompts(data: Data) -> bool:
-    """Whether the model may have answers to write. It errs towards yes."""
+    """Whether the data may hold prompts that the model has to answer. Hub data is assumed to hold some."""
 
-    def of(share: Share) -> bool:
-        if not _is_local(share.source):
-            return isinstance(share.source, str)
-        paths = [path for path in files(share.source) if kind_of(path) != "text"]
-        records = (record for path in paths for record in islice(read_records(path, share.column), _CHECKED_RECORDS))
+    def has_prompts(part: WeightedSource) -> bool:
+        if not _is_local(part.source):
+            return isinstance(part.source, str)
+        paths = [path for path in data_files(part.source) if file_kind(path) != "text"]
+        records = (record for path in paths for record in islice(read_records(path, part.column), _CHECKED_RECORDS))
         return any(isinstance(record, Chat) and record.answer is None for record in records)
 
-    return any(map(of, shares(data)))
+    return any(map(has_prompts, weighted_sources(data)))
 
 
 def check_amount(data: Data, samples: int, tokens: int) -> None:
-    """Refuses plain text that is too short for any tokenizer. The lane counts exactly, before it computes."""
-    sources = [share.source for share in shares(data)]
+    """Refuses plain text that is too short whatever the tokenizer. The lane counts exactly once it has one."""
+    sources = [part.source for part in weighted_sources(data)]
     if not all(map(_is_local, sources)):
         return
-    paths = [path for source in sources for path in files(source)]
-    if all(kind_of(path) == "text" and not is_compressed(path) for path in paths):
+    paths = [path for source in sources for path in data_files(source)]
+    if all(file_kind(path) == "text" and not is_compressed(path) for path in paths):
         sizes = [path.stat().st_size for path in paths]
         if sum(2 * size // (tokens - 1) + 1 for size in sizes) < samples:
             raise LaneError(
-                f"{described(data)} has {sum(sizes)} bytes, too few for {samples} sequences of {tokens} tokens. "
+                f"{describe_data(data)} has {sum(sizes)} bytes, too few for {samples} sequences of {tokens} tokens. "
                 "Ask for fewer or shorter ones, or give more text.",
                 key="samples",
             )
 
 
 def check_held_out(data: Data, training: Data) -> None:
+    """Refuses evaluation data that is, or has a copy of, one of the training files."""
+
     def expanded(data: Data) -> list[Source]:
-        sources = [_found(share.source) for share in shares(data)]
-        return [each for source in sources for each in (files(source) if _is_local(source) else [source])]
+        sources = [_resolve(part.source) for part in weighted_sources(data)]
+        return [each for source in sources for each in (data_files(source) if _is_local(source) else [source])]
 
     try:
         trained = expanded(training)
@@ -105,32 +111,34 @@ def check_held_out(data: Data, training: Data) -> None:
             raise LaneError(f"{source} is the training text. Evaluate on text that the model has not seen.", key="data")
 
 
-def described(data: Data) -> str:
-    return " with ".join(str(share.source) for share in shares(data))
+def describe_data(data: Data) -> str:
+    return " with ".join(str(part.source) for part in weighted_sources(data))
 
 
-def files(source: Source) -> Iterator[Path]:
-    """In order of name. A hub's files are downloaded only as they are reached."""
+def data_files(source: Source) -> Iterator[Path]:
+    """A source's files, sorted by name. A hub's files are downloaded only as they are reached."""
     if isinstance(source, str):
         yield from _downloads(source)
     elif source.is_dir():
-        found = sorted(path for path in source.rglob("*") if _is_data(path.relative_to(source)) and path.is_file())
-        if not found:
+        paths = sorted(path for path in source.rglob("*") if _is_data(path.relative_to(source)) and path.is_file())
+        if not paths:
             raise LaneError(f"{source} holds no data. Put files in it that end in {', '.join(KINDS)}.")
-        yield from found
+        yield from paths
     else:
         yield source
 
 
 def _is_local(source: Source) -> bool:
+    """Whether the source is a file or folder of text that can be read now."""
     return isinstance(source, Path) and source.exists() and not is_dataset(source)
 
 
 def _is_data(path: PurePath) -> bool:
-    return kind_of(path, otherwise=None) is not None and not _NOT_DATA.search(path.as_posix())
+    return file_kind(path, otherwise=None) is not None and not _NOT_DATA.search(path.as_posix())
 
 
-def _found(source: Source) -> Source:
+def _resolve(source: Source) -> Source:
+    """Turns a `builtin:` name into its file, and pins a hub data set to a commit."""
     if isinstance(source, Path):
         return source
     if source in _BUILTIN:
@@ -141,45 +149,45 @@ def _found(source: Source) -> Source:
     raise LaneError(f"there is no file {source!r} in {Path.cwd()}. Give {DATA_HELP.replace('`', '')}.")
 
 
-def _checked(share: Share, samples: int) -> Share:
-    source = _found(share.source)
-    if _is_local(source) and not any(_has_text(path, share.column, samples) for path in files(source)):
+def _checked(part: WeightedSource, samples: int) -> WeightedSource:
+    source = _resolve(part.source)
+    if _is_local(source) and not any(_has_text(path, part.column, samples) for path in data_files(source)):
         raise LaneError(f"{source} is empty. Give a file with some text in it.")
-    return replace(share, source=source)
+    return replace(part, source=source)
 
 
 def _has_text(path: Path, column: str | None, samples: int) -> bool:
-    if kind_of(path) == "text":
-        return bool(next(read_text(path), "").strip())
+    if file_kind(path) == "text":
+        return any(piece.strip() for piece in read_text(path))
     return bool(list(islice(read_records(path, column), min(samples, _CHECKED_RECORDS))))
 
 
 @cache
 def _hub_files(source: str) -> tuple[str, list[str]]:
-    """The commit, and the files meant. Asked once, so that all the steps of a run get the same commit."""
-    import huggingface_hub as hub
+    """A hub data set's commit and selected files. It is cached so that all steps of a run get the same commit."""
+    import huggingface_hub as hub  # The base install lacks it: see the note in models.py.
 
     match = _HUB_DATA.fullmatch(source)
     assert match is not None
     try:
-        found = hub.HfApi().dataset_info(match["repo"], revision=match["revision"], timeout=HUB_TIMEOUT_SECONDS)
+        info = hub.HfApi().dataset_info(match["repo"], revision=match["revision"], timeout=HUB_TIMEOUT_SECONDS)
     except Exception as error:  # The type of a network error depends on the hub client's version.
         raise LaneError(
             f"the hub does not give the data set {match['repo']} ({str(error).splitlines()[0]}). Check the spelling "
             "and the network; for a gated or private one, set HF_TOKEN."
         ) from None
-    names = sorted(file.rfilename for file in found.siblings or () if _is_data(PurePath(file.rfilename)))
+    names = sorted(file.rfilename for file in info.siblings or () if _is_data(PurePath(file.rfilename)))
     if pattern := match["files"]:
-        meant = [name for name in names if fnmatchcase(name, pattern) or name.startswith(pattern.rstrip("/") + "/")]
+        selected = [name for name in names if fnmatchcase(name, pattern) or name.startswith(pattern.rstrip("/") + "/")]
     else:
-        meant = [name for name in names if re.search(r"(?<![a-z])train", name)] or names
-    if not meant:
+        selected = [name for name in names if re.search(r"(?<![a-z])train", name)] or names
+    if not selected:
         raise LaneError(f"{source} matches no data file. It has: {', '.join(names[:8]) or 'none'}.")
-    return str(found.sha), meant
+    return str(info.sha), selected
 
 
 def _downloads(source: str) -> Iterator[Path]:
-    import huggingface_hub as hub
+    import huggingface_hub as hub  # The base install lacks it: see the note in models.py.
 
     repo = source.removeprefix("hf://datasets/").partition("@")[0]
     commit, names = _hub_files(source)

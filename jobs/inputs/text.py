@@ -1,15 +1,13 @@
 """Reading one data file: plain text, or JSON Lines or Parquet of texts, prompts and chats."""
 
-import codecs
 import gzip
+import io
 import json
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path, PurePath
-from typing import Any, TextIO
 
 from launcher.lane import LaneError
 
@@ -19,7 +17,8 @@ KINDS = {
     ".parquet": "parquet",
 }
 
-_PIECE_CHARACTERS = 2**16
+_TEXT_CHUNK_BYTES = 2**16
+_LINES_CHUNK_BYTES = 2**13
 _PARQUET_ROWS = 4096
 _ROLES = ("system", "user", "assistant")
 _RECORD_FORMS = '{"text": ...}, {"prompt": ...} or {"messages": [{"role": ..., "content": ...}]}'
@@ -33,7 +32,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Chat:
-    """The model writes the answer where there is none."""
+    """A conversation. If `answer` is None, the model generates one."""
 
     prompt: tuple[Turn, ...]
     answer: str | None
@@ -46,40 +45,53 @@ def is_compressed(path: PurePath) -> bool:
     return path.suffix.lower() == ".gz"
 
 
-def kind_of(path: PurePath, otherwise: str | None = "text") -> str | None:
+def file_kind(path: PurePath, otherwise: str | None = "text") -> str | None:
+    """One of the values of KINDS, going by the file's suffix. A final `.gz` is ignored."""
     return KINDS.get((path.with_suffix("") if is_compressed(path) else path).suffix.lower(), otherwise)
 
 
-def read_text(path: Path, characters: int = _PIECE_CHARACTERS) -> Iterator[str]:
-    """The file in pieces."""
-    with _open_text(path) as file:
-        while piece := file.read(characters):
-            if "\0" in piece:
-                raise LaneError(f"{path} is not text. Give a UTF-8 text, JSON Lines or Parquet file.")
-            yield piece
+def read_text(path: Path) -> Iterator[str]:
+    """The text of a plain file, in pieces, so that a large file is never in memory whole."""
+    for piece in _decode(path, _TEXT_CHUNK_BYTES):
+        if "\0" in piece:
+            raise LaneError(f"{path} is not text. Give a UTF-8 text, JSON Lines or Parquet file.")
+        yield piece
 
 
 def read_records(path: Path, column: str | None = None) -> Iterator[Record]:
-    for place, record in _table_rows(path) if kind_of(path) == "parquet" else _lines(path):
+    """The texts and chats of a JSON Lines or Parquet file. `column` names the key that holds them."""
+    for location, record in _parquet_rows(path) if file_kind(path) == "parquet" else _json_lines(path):
         if column is not None:
             if not isinstance(record, dict) or column not in record:
-                raise LaneError(f"{place} has no {column!r}. Correct `column`.")
+                raise LaneError(f"{location} has no {column!r}. Correct `column`.")
             record = {"messages" if isinstance(record[column], list) else "text": record[column]}
-        yield _parse_record(record, place)
+        yield _parse_record(record, location)
 
 
-def _lines(path: Path) -> Iterator[tuple[str, Any]]:
-    with _open_text(path) as file:
-        for number, line in enumerate(file, start=1):
-            place = f"{path}, line {number}"
-            try:
-                if line.strip():
-                    yield place, json.loads(line)
-            except json.JSONDecodeError as error:
-                raise LaneError(f"{place} is not JSON ({error}). Each line must be {_RECORD_FORMS}.") from None
+def _json_lines(path: Path) -> Iterator[tuple[str, object]]:
+    """Each record of a JSON Lines file, after its location for error messages."""
+    for number, line in enumerate(_split_lines(_decode(path, _LINES_CHUNK_BYTES)), start=1):
+        location = f"{path}, line {number}"
+        try:
+            if line.strip():
+                yield location, json.loads(line)
+        except json.JSONDecodeError as error:
+            raise LaneError(f"{location} is not JSON ({error}). Each line must be {_RECORD_FORMS}.") from None
 
 
-def _table_rows(path: Path) -> Iterator[tuple[str, Any]]:
+def _split_lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Splits at newlines only. `str.splitlines` would also split at characters that a JSON string may hold."""
+    line = ""
+    for part in chain.from_iterable(map(io.StringIO, pieces)):
+        line += part
+        if line.endswith("\n"):
+            yield line
+            line = ""
+    yield line
+
+
+def _parquet_rows(path: Path) -> Iterator[tuple[str, object]]:
+    # The base install lacks it. It would also add 0.4 s to the start of `launch` (`python -X importtime`).
     import polars
 
     for first in count(0, _PARQUET_ROWS):
@@ -92,14 +104,16 @@ def _table_rows(path: Path) -> Iterator[tuple[str, Any]]:
             return
 
 
-@contextmanager
-def _open_text(path: Path) -> Iterator[TextIO]:
-    opened: Any = gzip.open if is_compressed(path) else open
+def _decode(path: Path, chunk_bytes: int) -> Iterator[str]:
+    """Reads UTF-8, or what the byte-order mark names, and turns CRLF and CR into newlines."""
+    import webencodings  # The base install lacks it: see the note in models.py.
+
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
-        with opened(path, "rb") as raw:
-            is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with opened(path, "rt", encoding="utf-16" if is_utf16 else "utf-8-sig") as file:
-            yield file
+        with gzip.open(path) if is_compressed(path) else path.open("rb") as file:
+            pieces, _ = webencodings.iter_decode(iter(lambda: file.read(chunk_bytes), b""), "utf-8", errors="strict")
+            yield from map(newlines.decode, pieces)
+        yield newlines.decode("", final=True)
     except UnicodeError:
         raise LaneError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -108,15 +122,15 @@ def _open_text(path: Path) -> Iterator[TextIO]:
         raise LaneError(f"cannot read {path}: {error.strerror}.") from None
 
 
-def _parse_record(record: Any, place: str) -> Record:
+def _parse_record(record: object, location: str) -> Record:
     match record:
         case {"messages": [_, *_] as messages}:
-            *before, last = (_parse_turn(message, place) for message in messages)
+            *before, last = (_parse_turn(message, location) for message in messages)
             if last.role != "assistant":
                 return Chat((*before, last), None)
             if before:
                 return Chat(tuple(before), last.content)
-            raise LaneError(f"{place} has an answer with nothing before it. Add the user's message.")
+            raise LaneError(f"{location} has an answer with nothing before it. Add the user's message.")
         case {"text": str(text)}:
             return text
         case {"prompt": str(prompt), "completion": str(answer)}:
@@ -127,14 +141,14 @@ def _parse_record(record: Any, place: str) -> Record:
             return ""
         case dict():
             raise LaneError(
-                f"{place} must be {_RECORD_FORMS}. It has {', '.join(record) or 'no keys'}. "
+                f"{location} must be {_RECORD_FORMS}. It has {', '.join(record) or 'no keys'}. "
                 "To read another key, write the data as [{source: FILE, column: KEY}]."
             )
-    raise LaneError(f"{place} must be {_RECORD_FORMS}.")
+    raise LaneError(f"{location} must be {_RECORD_FORMS}.")
 
 
-def _parse_turn(message: object, place: str) -> Turn:
+def _parse_turn(message: object, location: str) -> Turn:
     match message:
         case {"role": str(role), "content": str(content)} if role.lower() in _ROLES:
             return Turn(role.lower(), content)
-    raise LaneError(f'{place}: each message needs a "role" ({", ".join(_ROLES)}) and a string "content".')
+    raise LaneError(f'{location}: each message needs a "role" ({", ".join(_ROLES)}) and a string "content".')

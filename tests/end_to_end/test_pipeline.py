@@ -111,8 +111,8 @@ def test_lanes_keep_their_compiled_programs_in_the_state_folder(workspace, tiny_
     hits = []
     for seed in (1, 2):
         workspace.launch("run", "spec.yaml", f"steps.data.with.seed={seed}")
-        hits.append("cache hit for 'jit_block_step'" in workspace.launch("logs").stdout)
-    assert hits == [False, True] and list(workspace.path.glob(".launch/compiled/*/jit_block_step*"))
+        hits.append("cache hit for 'jit_run_block'" in workspace.launch("logs").stdout)
+    assert hits == [False, True] and list(workspace.path.glob(".launch/compiled/*/jit_run_block*"))
 
 
 def test_tensor_parallel_gives_the_one_device_kl(shared, job, one_device):

@@ -78,7 +78,7 @@ def test_training_that_is_requeued_ends_with_the_same_weights(slurm, workspace, 
 
 
 def test_two_nodes_match_one(slurm, workspace, local):
-    from launcher_jobs.core.sketch_store import load_sketch
+    from launcher_jobs.sketch.store import load_sketch
 
     calibration = {"lane": "yaqa.calibrate", "with": {"model": local["import"]["output"], "samples": 4, "tokens": 64}}
     tasks = by_id(slurm.run(spec_of(calibrate=calibration, train=training(local, 4)), "resources.nodes=2"))

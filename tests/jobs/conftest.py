@@ -14,8 +14,9 @@ from random_model import made_up_text
 from launcher.hooks._launch_hooks import for_lalamo
 from launcher.lane import Context
 from launcher.plugins import load_lane
-from launcher_jobs.core.mesh import device_sharding
-from launcher_jobs.core.model import load_model, on_devices
+from launcher_jobs.model.loading import load_model
+from launcher_jobs.model.placement import on_devices
+from launcher_jobs.runtime.mesh import device_sharding
 
 for_lalamo._activation_dtype("float32", embedding)
 for_lalamo._attention("xla", token_mixer)

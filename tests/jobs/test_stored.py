@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from workspaces import ROOT
 
-from launcher_jobs.core.checkpoint import load_checkpoint
-from launcher_jobs.core.dataset_store import Dataset
-from launcher_jobs.core.provenance import read_provenance, read_seen
-from launcher_jobs.core.sketch_store import load_sketch
+from launcher_jobs.data.dataset import Dataset
+from launcher_jobs.outputs.provenance import read_provenance, read_seen
+from launcher_jobs.runtime.checkpoint import load_checkpoint
+from launcher_jobs.sketch.store import load_sketch
 
 
 @pytest.mark.parametrize("folder", sorted((ROOT / "tests/stored").iterdir()), ids=lambda folder: folder.name)

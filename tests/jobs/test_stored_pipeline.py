@@ -7,15 +7,16 @@ were told to stop. `calibrated/` and `trained/losses.json` come from the same ta
 import json
 import shutil
 
-import jax
 import numpy as np
 import pytest
+from stock import assert_close
 from workspaces import ROOT
 
-from launcher_jobs.core.dataset_store import Dataset
-from launcher_jobs.core.model import linear_layers, load_model, vocabulary_digest
-from launcher_jobs.core.provenance import read_provenance, read_seen
-from launcher_jobs.core.sketch_store import load_sketch
+from launcher_jobs.data.dataset import Dataset
+from launcher_jobs.model.layers import linear_layers
+from launcher_jobs.model.loading import load_model, vocabulary_digest
+from launcher_jobs.outputs.provenance import read_provenance, read_seen
+from launcher_jobs.sketch.store import load_sketch
 
 TEXT = {"samples": 16, "tokens": 16}
 
@@ -55,10 +56,7 @@ def test_an_interrupted_calibration_resumes(stored, run_lane, capsys):
     run_lane("yaqa.calibrate", {"output": output}, model=stored / "imported", data=stored / "train.txt", **TEXT)
     assert "resuming from the checkpoint at step 2" in capsys.readouterr().out
 
-    def assert_close(actual, expected):
-        np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max())
-
-    jax.tree.map(assert_close, load_sketch(output / "sketch"), load_sketch(stored / "calibrated/sketch"))
+    assert_close(load_sketch(output / "sketch"), load_sketch(stored / "calibrated/sketch"))
     assert not (output / "unfinished").exists()
 
 

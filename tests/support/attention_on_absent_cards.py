@@ -17,9 +17,8 @@ from lalamo.utils.sharding import ShardingConfig
 
 from launcher.child.absent_card import absent_devices
 from launcher.hardware.catalog import find_cards
-from launcher_jobs.core.forward import keychain
-from launcher_jobs.core.hollow import hollow_model
-from launcher_jobs.core.model import abstract_decoder
+from launcher_jobs.model.forward import keychain
+from launcher_jobs.model.loading import abstract_decoder, placeholder_model
 
 # lalamo uses its kernel only where there is this much to do.
 ROWS = 32
@@ -51,5 +50,5 @@ def verdict(config, card, attention, tokens):
 
 
 if __name__ == "__main__":
-    config = hollow_model(Path(sys.argv[1])).decoder.config
+    config = placeholder_model(Path(sys.argv[1])).decoder.config
     print(json.dumps({case: verdict(config, *case.split()[:2], int(case.split()[2])) for case in sys.argv[2:]}))

@@ -9,7 +9,7 @@ from lalamo import LanguageModel
 from lalamo.modules import DecoderForwardPassConfig, Keychain
 from safetensors.numpy import load_file
 
-from launcher_jobs.core.mesh import on_host
+from launcher_jobs.runtime.mesh import on_host
 
 
 @jax.jit
@@ -52,3 +52,10 @@ def interrupted_at(count, label):
             raise SystemExit
 
     return progress
+
+
+def assert_close(actual, expected):
+    def close(left, right):
+        np.testing.assert_allclose(left, right, atol=1e-4 * np.abs(np.asarray(right)).max())
+
+    jax.tree.map(close, actual, expected)

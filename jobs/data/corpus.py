@@ -1,0 +1,90 @@
+"""The tokenized rows that a lane works on. They are kept in a file, so memory does not grow with their number."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from lalamo import LanguageModel
+
+from launcher.lane import Context
+
+from ..inputs.data import Data
+from ..model.forward import Network
+from ..model.generation import Sampling, roll_out
+from ..model.loading import vocabulary_digest
+from ..model.sequences import READ_ROWS, Sequences, batches, placeholder_sequences
+from ..outputs.files import UNFINISHED
+from .tokenizing import Row, RowReader
+
+_FILE = "rows.int32"
+# Each row in the file begins with three numbers: its length, its start and its source. Its tokens follow.
+_HEADER = 3
+_ROLLOUT_BATCH = 32
+_ROLLOUT_SAMPLING = Sampling(top_k=64, temperature=1.0, seed=0)
+
+
+class Corpus:
+    """A file of int32 rows of equal width, which is read a range of rows at a time."""
+
+    def __init__(self, path: Path, tokens: int) -> None:
+        self._path, self._width = path, _HEADER + tokens
+
+    def __len__(self) -> int:
+        return self._path.stat().st_size // (4 * self._width)
+
+    def __getitem__(self, rows: range) -> Sequences:
+        flat = np.fromfile(self._path, np.int32, len(rows) * self._width, offset=4 * self._width * rows.start)
+        table = flat.reshape(-1, self._width)
+        return Sequences(table[:, _HEADER:], *table[:, :_HEADER].T)
+
+    def parts(self, rows: range) -> Iterator[Sequences]:
+        """The rows, in batches that are small enough to hold in memory."""
+        return (self[part] for part in batches(rows, READ_ROWS))
+
+    def answer(self, samples: range, model: LanguageModel, network: Network, context: Context) -> None:
+        """Has the model answer the prompts among `samples`, and saves the answers for a later attempt to reuse."""
+        batch_size = min(_ROLLOUT_BATCH, len(samples))
+        stop_ids = model.config.generation_config.stop_token_ids
+        waiting = [rows for rows in batches(samples, batch_size) if self[rows].unanswered.any()]
+        for rows in context.track("answering prompts", waiting) if waiting else ():
+            answered, _ = roll_out(network, self[rows], rows, batch_size, _ROLLOUT_SAMPLING, stop_ids)
+            table = np.column_stack([answered.lengths, answered.starts, answered.sources, answered.tokens])
+            with self._path.open("r+b", buffering=0) as file:
+                file.seek(4 * self._width * rows.start)
+                file.write(table.tobytes())
+
+
+def rehearse_answers(network: Network, samples: int, tokens: int) -> None:
+    """What `Corpus.answer` does on the devices, for a rehearsal."""
+    rows = min(_ROLLOUT_BATCH, samples)
+    roll_out(network, placeholder_sequences(rows, tokens), range(rows), rows, _ROLLOUT_SAMPLING, (1,))
+
+
+@contextmanager
+def read_corpus(data: Data, model: LanguageModel, samples: int, tokens: int, context: Context) -> Iterator[Corpus]:
+    """Tokenizes the first `samples` rows of the data, or all if there are fewer. Prompts are left unanswered.
+
+    Only the first node may write to the output, so each other node works on a private copy of the file.
+    """
+    with tempfile.TemporaryDirectory() as private:
+        path = shared_path = context.output / UNFINISHED / _FILE
+        if context.node.index > 0:
+            path = Path(private, _FILE)
+            if shared_path.exists():
+                shutil.copyfile(shared_path, path)
+        if not path.exists():
+            rows = RowReader(data, model.token_codec, vocabulary_digest(model), tokens, context.warn)
+            _write(path, rows.first(samples), tokens)
+        yield Corpus(path, tokens)
+
+
+def _write(path: Path, rows: Iterator[tuple[int, Row]], tokens: int) -> None:
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file:
+        for source, (ids, start) in rows:
+            file.write(np.array([len(ids), start, source, *ids, *[0] * (tokens - len(ids))], np.int32).tobytes())
+    partial.replace(path)

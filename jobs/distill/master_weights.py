@@ -1,0 +1,151 @@
+"""Master weights: the float32 values that QAD trains, and the quantized weights that they round to.
+
+Weights and zero points are measured in quantization steps, and scales and norm gains by their logarithm. So one
+learning rate suits every layer.
+"""
+
+from functools import reduce
+from typing import Any, NamedTuple, cast
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, UInt32
+
+from ..formats import ROTATION_BLOCK, NumberFormat
+from ..quant.grid import Rounded
+from ..quant.rotation import Signs, unrotate
+from ..runtime.compiled import compiled
+
+# The share of its rounding interval over which a master weight starts. It is below 1 so that gradient noise alone
+# changes no code at first.
+_SPREAD = 0.9
+
+
+class Rates(NamedTuple):
+    """A learning rate for each kind of parameter. Zero means that it is not trained."""
+
+    weights: float
+    scales: float
+    zero_points: float
+    norms: float
+
+
+class MasterMatrix(NamedTuple):
+    """A matrix's trained values, in float32. A part that is not trained is an integer array, with no optimizer state.
+
+    The field names are keys in stored checkpoints.
+    """
+
+    # The code minus the zero point. Changing a zero point then moves only the ends of the grid, and not the weights.
+    weights: Float[Array, "*rows groups group_size"]
+    # The logarithm of each scale over its starting value.
+    log_gains: Float[Array, "*rows groups"]
+    zero_points: Float[Array, "*rows groups"]
+
+
+class FrozenMatrix(eqx.Module):
+    """The parts of a matrix that training does not change. `scales` are the starting scales."""
+
+    scales: Float[Array, "*rows groups"]
+    # Fixed random bits, added to each scale before it is truncated to the stored precision.
+    dither: UInt32[Array, "*rows groups"]
+    signs: Signs
+    format: NumberFormat = eqx.field(static=True)
+
+
+class FrozenNorm(eqx.Module):
+    """A norm's starting scales. Its master weights are the logarithm of each channel's gain over its starting gain."""
+
+    scales: Float[Array, " channels"]
+    offset: float = eqx.field(static=True)
+
+
+def _dropped_bits(format: NumberFormat) -> int:
+    """How many bits of a float32 mantissa a stored scale lacks."""
+    return jnp.finfo(jnp.float32).nmant - jnp.finfo(format.scale_dtype).nmant
+
+
+@compiled(static_argnames=("format", "rates"))
+def initial_master(
+    rounded: Rounded, signs: Signs, seed: Array, *, format: NumberFormat, rates: Rates
+) -> tuple[MasterMatrix, FrozenMatrix]:
+    """Starts each master weight at a random place in the interval that rounds to its code.
+
+    If they started in the middle, all weights whose gradients share a sign would cross to the next code in the same
+    update, and overshoot by far. Spread out, a few cross at a time, and the next gradient can respond.
+    """
+    keys = jax.random.split(reduce(jax.random.fold_in, seed, jax.random.key(0)), 3)
+
+    def spread(values: Array, rate: float, key: Array) -> Array:
+        if rate == 0:
+            return values.astype(jnp.int8 if format.bits == 4 else jnp.int16)
+        offsets = jax.random.uniform(key, values.shape, out_sharding=jax.typeof(values).sharding) - 0.5
+        return values + _SPREAD * offsets
+
+    codes, scales, zero_points = rounded
+    weights = spread(codes.astype(jnp.int16) - zero_points[..., None], rates.weights, keys[0])
+    zero_points = spread(zero_points, 0 if format.symmetric else rates.zero_points, keys[1])
+    noise = jax.random.bits(keys[2], scales.shape, jnp.uint32, out_sharding=jax.typeof(scales).sharding)
+    frozen = FrozenMatrix(scales, noise % 2 ** _dropped_bits(format), signs, format)
+    return MasterMatrix(weights, jnp.zeros_like(scales), zero_points), frozen
+
+
+def _straight_through(value: Array, surrogate: Array) -> Array:
+    """`value` in the forward pass, with the gradient of `surrogate`."""
+    return jax.lax.stop_gradient(value) + (surrogate - jax.lax.stop_gradient(surrogate))
+
+
+def storable_scales(scales: Array, frozen: FrozenMatrix) -> Array:
+    """Rounds scales to the stored precision with the dither, so that the rounding is unbiased.
+
+    Training moves most scales by less than half the gap between bfloat16 values, which rounding to nearest would undo.
+    """
+    bits, dropped = jax.lax.bitcast_convert_type(scales, jnp.uint32), _dropped_bits(frozen.format)
+    return jax.lax.bitcast_convert_type((bits + frozen.dither) >> dropped << dropped, jnp.float32)
+
+
+def round_master(master: MasterMatrix, frozen: FrozenMatrix) -> Rounded:
+    """Exactly the codes, scales and zero points that would be stored, with straight-through gradients."""
+    weights, log_gains, zero_points = (array.astype(jnp.float32) for array in master)
+    scales = frozen.scales * jnp.exp(log_gains)
+    zero_points = _straight_through(jnp.clip(jnp.round(zero_points), 0, frozen.format.max_code), zero_points)
+    unclipped = jnp.round(weights) + zero_points[..., None]
+    codes = jnp.clip(unclipped, 0, frozen.format.max_code)
+    # A zero point gets gradient only from the weights that are clipped at an end of the grid.
+    codes = _straight_through(codes, weights + jnp.where(codes == unclipped, zero_points[..., None], 0))
+    scales = _straight_through(storable_scales(jax.lax.stop_gradient(scales), frozen), scales)
+    return Rounded(codes, scales, zero_points)
+
+
+def effective_weights(master: Any, frozen: FrozenMatrix | FrozenNorm) -> Array:
+    """A matrix's dense float32 weights with the rotation undone, or a norm's scales, as the student uses them."""
+    if isinstance(frozen, FrozenNorm):
+        return frozen.scales + (frozen.scales + frozen.offset) * jnp.expm1(master)
+    values = round_master(master, frozen).values()
+    matrix = values.reshape(*values.shape[:-2], -1)
+    sharding = jax.typeof(matrix).sharding
+    if frozen.signs.output is None or sharding.shard_shape(matrix.shape)[0] % ROTATION_BLOCK == 0:
+        return unrotate(matrix, frozen.signs)
+    # A block of the rotation spans two devices, so gather the matrix first.
+    gathered = jax.sharding.reshard(matrix, sharding.update(spec=jax.P(None, None)))
+    return cast(Array, jax.sharding.reshard(unrotate(gathered, frozen.signs), sharding))
+
+
+def apply_update(master: Any, direction: Any, frozen: FrozenMatrix | FrozenNorm, rates: Rates) -> MasterMatrix | Array:
+    """Moves the master weights against Adam's `direction`, which is None for the parts that are not trained."""
+    if isinstance(frozen, FrozenNorm):
+        return cast(Array, master - rates.norms * direction)
+    weights, log_gains, zero_points = master
+    # Values are clipped to just outside the grid, since one that drifted far would take as long to come back. If the
+    # zero points are trained, a weight may go one step further, where it is clipped and so pulls at its zero point.
+    margin = 0.499
+    if direction.zero_points is not None:
+        zero_points = zero_points - rates.zero_points * direction.zero_points
+        zero_points = jnp.clip(zero_points, -margin, frozen.format.max_code + margin)
+        margin += 0.5
+    if direction.weights is not None:
+        lowest = -jnp.round(zero_points.astype(jnp.float32))[..., None]
+        weights = weights - rates.weights * direction.weights
+        weights = jnp.clip(weights, lowest - margin, lowest + frozen.format.max_code + margin)
+    return MasterMatrix(weights, log_gains - rates.scales * direction.log_gains, zero_points)

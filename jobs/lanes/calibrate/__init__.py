@@ -1,0 +1,1 @@
+"""The `yaqa.calibrate` lane."""

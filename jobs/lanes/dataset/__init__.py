@@ -1,0 +1,1 @@
+"""The `qad.dataset` lane."""

@@ -1,0 +1,25 @@
+"""The `qad.dataset` lane as the launcher sees it: what is checked before a run, and how results are shown."""
+
+from dataclasses import replace
+
+from launcher.lane import Display
+
+from ...inputs.data import check_data
+from ...inputs.models import pin_model
+from ..shared import batch_size_ladder, builtin_lane, lazy
+from .settings import Settings
+
+
+def prepare(settings: Settings) -> Settings:
+    data = check_data(settings.data, "data", settings.samples)
+    return replace(settings, model=pin_model(settings.model, "model"), data=data)
+
+
+LANE = builtin_lane(
+    Settings,
+    summary="Make QAD data: the teacher's answers to prompts, or given text, with its top-k distribution",
+    prepare=prepare,
+    ladder=lambda settings: batch_size_ladder(settings.batch_size, settings.samples),
+    merge=lazy(__package__, "run.merge"),
+    display=Display(artifact=None),
+)

@@ -1,0 +1,32 @@
+"""The `eval` lane as the launcher sees it: what is checked before a run, and how results are shown."""
+
+from dataclasses import replace
+
+from launcher.lane import Curve, Display, Scatter
+
+from ...inputs.data import check_data, check_held_out
+from ...inputs.models import pin_model
+from ..shared import batch_size_ladder, builtin_lane
+from .settings import Settings
+
+
+def prepare(settings: Settings) -> Settings:
+    data = check_data(settings.data, "data", settings.samples)
+    if settings.held_out_from is not None:
+        check_held_out(data, settings.held_out_from)
+    model, original = pin_model(settings.model, "model"), pin_model(settings.original, "original")
+    # `held_out_from` has done its job. Dropping it keeps it out of the cache key.
+    return replace(settings, model=model, original=original, data=data, held_out_from=None)
+
+
+LANE = builtin_lane(
+    Settings,
+    summary="Score a model against its original on held-out text",
+    prepare=prepare,
+    ladder=lambda settings: batch_size_ladder(settings.batch_size, settings.samples),
+    display=Display(
+        artifact=None,
+        curves={"error_by_layer": Curve("Error by layer, as a share of the hidden state", x_label="layer")},
+        scatters=(Scatter("KL against size", x_metric="size_mib", y_metric="kl", x_label="size (MiB)"),),
+    ),
+)

@@ -1,0 +1,48 @@
+"""The `quantize` lane as the launcher sees it: what is checked before a run, and how results are shown."""
+
+from dataclasses import replace
+
+from launcher.lane import Display, LaneError, Origin, halvings
+
+from ...inputs.models import original_config, pin_model
+from ..shared import builtin_lane
+from .layer_formats import check_sketch, check_uzu, format_options, known_widths
+from .settings import Settings
+
+
+def prepare(settings: Settings) -> Settings:
+    if settings.sketch is None and (settings.method not in (None, "rtn") or settings.size_mib is not None):
+        key = "method" if settings.size_mib is None else "size_mib"
+        raise LaneError("this needs a sketch. Add `sketch: ${output:STEP}`, naming a yaqa.calibrate step.", key=key)
+    if settings.method == "rtn" or settings.sketch is None:
+        # Rounding to nearest ignores these settings. Resetting them makes a sweep over them collapse into one task.
+        sketch = None if settings.size_mib is None else settings.sketch
+        settings = replace(settings, method="rtn", sketch=sketch, damping=0.0, output_damping=0.0)
+        settings = replace(settings, within_groups=False, reorder=False)
+    if not settings.within_groups:
+        settings = replace(settings, candidates=1)
+    return replace(settings, model=pin_model(settings.model, "model"))
+
+
+def check(settings: Settings, origin: Origin) -> None:
+    """Refuses what can be seen to fail before the model is imported or calibrated. `run` checks every layer later."""
+    widths = known_widths(original_config(settings.model, origin))
+    formats = {name: format_options(settings, name, None, width)[-1] for name, width in widths.items()}
+    check_uzu(settings, formats)
+    if settings.sketch is not None:
+        check_sketch(settings, getattr(origin(settings.sketch), "sketch", None))
+
+
+def ladder(settings: Settings) -> dict[str, list[int | None]]:
+    """Batch sizes to try, largest first. None lets the lane size each batch from the device's memory."""
+    return {"batch_size": [*halvings(settings.batch_size)] if settings.batch_size else [None, 4, 1]}
+
+
+LANE = builtin_lane(
+    Settings,
+    summary="Round a model's matrices to integers, to nearest, with LDLQ or with YAQA, into `model/`",
+    prepare=prepare,
+    check=check,
+    ladder=ladder,
+    display=Display(artifact="model"),
+)

@@ -1,0 +1,114 @@
+"""From the settings to each layer's number format, and the checks on those formats. Nothing here imports JAX."""
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from launcher.lane import LaneError
+
+from ...formats import FORMAT_KEYS, ROTATION_BLOCK, UNQUANTIZED, NumberFormat
+from .settings import LayerOverride, Settings
+
+# The formats that `size_mib` chooses among, from the smallest to the largest.
+_ALLOTTED = [{"bits": bits, "group_size": size} for bits in (4, 8) for size in (128, 64, 32)]
+
+
+def format_options(settings: Settings, name: str, outputs: int | None, inputs: int) -> list[NumberFormat]:
+    """The formats that a matrix may get, with the largest last. There is only one unless `size_mib` is set."""
+    if name.startswith("embedding."):
+        options, outputs = [_format(settings, {"bits": settings.embedding_bits})], None
+    else:
+        # lalamo 0.17.0 cannot run rotated experts.
+        fixed = _overrides(name, settings.layers) | ({"hadamard": False} if ".experts." in name else {})
+        allotted = [{}] if settings.size_mib is None else _ALLOTTED
+        options = list(dict.fromkeys(_format(settings, each | fixed) for each in allotted))
+        options = [option for option in options if inputs % option.group_size == 0] or options
+    check_shape(name, outputs, inputs, options[-1])
+    return options
+
+
+def _format(settings: Settings, overrides: Mapping[str, int]) -> NumberFormat:
+    fields: dict[str, Any] = {key: overrides.get(key, getattr(settings, key)) for key in FORMAT_KEYS}
+    if fields["symmetric"] is None:
+        # The default is what uzu takes: zero points at 4 bits, and none at 8.
+        fields["symmetric"] = fields["bits"] == 8
+    return NumberFormat(**fields)
+
+
+def _overrides(name: str, entries: Sequence[LayerOverride]) -> dict[str, int]:
+    """The fields that the `layers` setting changes for this layer. A later entry wins over an earlier one."""
+    matching = (vars(entry) for entry in entries if fnmatchcase(name, entry.match))
+    return {key: entry[key] for entry in matching for key in FORMAT_KEYS if entry[key] is not None}
+
+
+def check_patterns(entries: Sequence[LayerOverride], names: Sequence[str]) -> None:
+    """Refuses an entry of `layers` that matches no layer."""
+    for entry in entries:
+        if not any(fnmatchcase(name, entry.match) for name in names):
+            kinds = dict.fromkeys(re.sub(r"\d+", "N", name, count=1) for name in names)
+            raise LaneError(f"{entry.match!r} matches no layer. This model has {', '.join(kinds)}.", key="layers")
+
+
+def check_shape(name: str, outputs: int | None, inputs: int, format: NumberFormat) -> None:
+    """Refuses a format that does not divide the matrix. `outputs` is None if they are unknown or not rotated."""
+    if format.bits == UNQUANTIZED:
+        return
+    if inputs % format.group_size:
+        raise LaneError(
+            f"{name} has {inputs} inputs, which do not split into groups of {format.group_size}. "
+            "Use a group size that divides it, for all layers or in `layers`.",
+            key="group_size",
+        )
+    if format.hadamard and outputs is not None and outputs % ROTATION_BLOCK:
+        raise LaneError(
+            f"{name} has {outputs} outputs, and the rotation needs a multiple of {ROTATION_BLOCK}. "
+            "Set it to false, for all layers or in `layers`.",
+            key="hadamard",
+        )
+
+
+def uzu_problems(formats: Mapping[str, NumberFormat]) -> list[str]:
+    """The reasons why the uzu engine could not load these matrices, each with the first layer that it applies to."""
+    problems: dict[str, str] = {}
+    for name, format in formats.items():
+        if format.bits == 8 and not format.symmetric:
+            problems.setdefault("has zero points at 8 bits: make it symmetric", name)
+        if format.bits != UNQUANTIZED and ".experts." in name:
+            problems.setdefault("holds quantized experts: give `*.experts.*` 16 bits", name)
+    return [f"{name} {problem}" for problem, name in problems.items()]
+
+
+def known_widths(config: Mapping[str, Any]) -> dict[str, int]:
+    """The input width of each dense MLP matrix, by layer name, as far as a config.json states them outright."""
+    if stack := config.get("decoder_config", {}).get("transformer_config"):
+        layers = {
+            index: layer.get("hidden_dim") or stack["hidden_dim"]
+            for index, layer in enumerate(stack["layer_configs"])
+            if "expert_config" not in layer["mlp_config"]
+        }
+        channels = stack["model_dim"]
+    else:
+        config = config.get("text_config") or config
+        channels, hidden, count = (config.get(key) for key in ("hidden_size", "intermediate_size", "num_hidden_layers"))
+        is_plain = not any(value and re.search("expert|block_auto|double_wide", key) for key, value in config.items())
+        if not (is_plain and all(isinstance(size, int) for size in (channels, hidden, count))):
+            return {}
+        layers = dict.fromkeys(range(config["num_hidden_layers"]), hidden)
+    return {
+        f"layers.{index}.mlp.{name}_projection": width
+        for index, hidden in layers.items()
+        for name, width in (("up", channels), ("down", hidden))
+    }
+
+
+def check_uzu(settings: Settings, formats: dict[str, NumberFormat]) -> None:
+    if settings.for_uzu and (problems := uzu_problems(formats)):
+        raise LaneError(f"uzu cannot take this model. {'. '.join(problems)}.", key="for_uzu")
+
+
+def check_sketch(settings: Settings, kind: str | None) -> None:
+    """Refuses settings that need gradients if the sketch is of the `kind` that has none."""
+    for key, needs_gradients in (("method", settings.method == "yaqa"), ("size_mib", settings.size_mib is not None)):
+        if needs_gradients and kind == "ldlq":
+            raise LaneError("this needs gradients, and the sketch has none. Calibrate with `sketch: b`.", key=key)

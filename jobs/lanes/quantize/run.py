@@ -1,0 +1,92 @@
+"""Rounds a model's matrices, and saves the model with a list of each layer's format."""
+
+import json
+import math
+from dataclasses import replace
+
+from lalamo.modules import Decoder
+
+from launcher.lane import Context, Metrics, Rehearsal
+
+from ...formats import FORMAT_KEYS, UNQUANTIZED
+from ...model.layers import Matrices, embedding_layers, layer_name, layout_of, linear_layers, with_layers
+from ...model.loading import load_model, publish_model, rehearsed_model, size_mib
+from ...outputs.files import remove_unfinished
+from ...quant.allotment import FormatOptions, allot, stored_bytes
+from ...quant.batching import Formats, quantize_matrices, rehearse_rounding
+from ...quant.packing import to_lalamo
+from ...quant.quantizer import Method
+from ...runtime.compiled import rehearsing, size_bytes
+from ...sketch.facts import output_damping, rehearsed_sketch, sketch_kind
+from ...sketch.store import Sketch, load_sketch_of
+from .layer_formats import check_patterns, check_sketch, check_uzu, format_options, uzu_problems
+from .settings import Settings
+
+
+def _with_sketch_defaults(settings: Settings) -> Settings:
+    """Fills in `method` and `output_damping`, whose defaults depend on the sketch."""
+    kind, damping = sketch_kind(settings.sketch) if settings.sketch else None, settings.output_damping
+    check_sketch(settings, kind)
+    if damping is None:
+        damping = output_damping(settings.sketch, settings.damping)
+    return replace(settings, method=settings.method or ("ldlq" if kind == "ldlq" else "yaqa"), output_damping=damping)
+
+
+def layer_options(settings: Settings, decoder: Decoder) -> tuple[Matrices, FormatOptions]:
+    """The model's matrices, and the formats that each may get, with the largest last."""
+    matrices = linear_layers(decoder)
+    check_patterns(settings.layers, list(map(layer_name, matrices)))
+    matrices |= embedding_layers(decoder)
+    options = {
+        path: format_options(settings, layer_name(path), *matrix.shape[-2:]) for path, matrix in matrices.items()
+    }
+    check_uzu(settings, {layer_name(path): each[-1] for path, each in options.items()})
+    return matrices, options
+
+
+def _rounding(settings: Settings, sketch: Sketch, context: Context) -> tuple[Sketch, Method]:
+    """The part of the sketch that the method uses (none for RTN, input factors for LDLQ), and the rounding options."""
+    if settings.method in ("rtn", "ldlq"):
+        sketch = {path: each._replace(output=None) for path, each in sketch.items() if settings.method == "ldlq"}
+    candidates = settings.candidates if settings.within_groups else 0
+    method = Method(settings.damping, settings.output_damping or 0.0, candidates, settings.reorder, context.kernels)
+    return sketch, method
+
+
+def run(settings: Settings, context: Context) -> Metrics:
+    model = load_model(settings.model)
+    matrices, options = layer_options(settings, model.decoder)
+    formats: Formats = {path: each[-1] for path, each in options.items()}
+    settings = _with_sketch_defaults(settings)
+    sketch = load_sketch_of(matrices, settings.sketch)
+    if settings.size_mib is not None:
+        formats = allot(model.decoder, matrices, options, sketch, settings.size_mib)
+    sketch, method = _rounding(settings, sketch, context)
+
+    formats = {path: format for path, format in formats.items() if format.bits != UNQUANTIZED}
+    layers = {}
+    for path, quantized in quantize_matrices(matrices, formats, sketch, method, settings.batch_size, context).items():
+        layers[path] = to_lalamo(quantized, is_sharded=matrices[path].is_sharded, layout=layout_of(matrices[path]))
+    model = replace(model, decoder=with_layers(model.decoder, layers))
+    folder = publish_model(model, context.output, "quantize", settings, settings.model, settings.sketch)
+    named = {layer_name(path): format for path, format in formats.items()}
+    listing = {name: {key: getattr(format, key) for key in FORMAT_KEYS} for name, format in named.items()}
+    (context.output / "layers.json").write_text(json.dumps(listing, indent=2))
+    remove_unfinished(context.output)
+    for problem in (problems := uzu_problems(named)):
+        print(f"not for uzu: {problem}")
+    uzu = "no" if problems else "yes"
+    return {"method": str(settings.method), "layers": len(layers), "size_mib": size_mib(folder), "uzu": uzu}
+
+
+def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
+    model = rehearsed_model(settings.model, rehearsal)
+    matrices, options = layer_options(settings, model.decoder)
+    formats = {path: each[-1] for path, each in options.items() if each[-1].bits != UNQUANTIZED}
+    sketch = rehearsed_sketch(model.decoder, settings.sketch, rehearsal)
+    codes = sum(math.prod(matrices[path].shape) for path in formats)
+    packed = sum(stored_bytes(matrices[path], each[-1]) for path, each in options.items())
+    rehearsal.needs(host_bytes=model.stored_bytes + size_bytes(sketch) + 2 * codes + packed, disk_bytes=codes + packed)
+    with rehearsing(rehearsal):
+        sketch, method = _rounding(settings, sketch, rehearsal.context)
+        rehearse_rounding(matrices, formats, sketch, method, settings.batch_size, rehearsal)

@@ -1,0 +1,1 @@
+"""The `qad.train` lane."""

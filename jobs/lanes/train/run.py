@@ -1,0 +1,156 @@
+"""Distils a quantized model: refits it if the teacher is given, trains it, and saves the best version seen."""
+
+import json
+import math
+from functools import partial
+from statistics import fmean
+
+from lalamo import LanguageModel
+
+from launcher.lane import Context, LaneError, Metrics
+
+from ...data.dataset import Dataset, Split
+from ...distill.master_weights import Rates
+from ...distill.refitter import Refitter
+from ...distill.trainer import Starts, Trainer, batch_samples
+from ...distill.updates import Schedule
+from ...model.layers import embedding_layers, linear_layers
+from ...model.loading import AnyModel, load_model, publish_model, size_mib, vocabulary_digest
+from ...model.sequences import READ_ROWS, batches
+from ...outputs.files import UNFINISHED, remove_unfinished
+from ...outputs.provenance import JsonObject
+from ...quant.batching import Formats
+from ...quant.packing import format_of, is_integer_matrix
+from ...quant.quantizer import Method
+from ...runtime.checkpoint import checkpoint_record, checkpointing, load_checkpoint
+from ...runtime.nodes import leave_nodes
+from ...sketch.facts import output_damping
+from ...sketch.store import Sketch, load_sketch_of
+from .settings import Settings
+
+# Lower than the default of `quantize`, because here the input factor is estimated from more tokens.
+_DAMPING = 0.03
+
+
+def new_refitter(
+    settings: Settings, context: Context, model: AnyModel, original: AnyModel, formats: Formats, sketch: Sketch
+) -> Refitter:
+    """A refitter with this lane's rounding options."""
+    damping = output_damping(settings.sketch, _DAMPING)
+    method = Method(_DAMPING, damping, settings.candidates, reorder=True, kernels=context.kernels)
+    return Refitter(model, original, formats, sketch, method, context)
+
+
+def _refit_tokens(settings: Settings, training: Split) -> int:
+    """How many tokens the refit uses."""
+    dataset, rows = training
+    parts = batches(rows[: settings.refit_samples], READ_ROWS)
+    return sum(int(dataset.sequences(part).lengths.sum()) for part in parts)
+
+
+def _refit(settings: Settings, context: Context, model: AnyModel, training: Split, held_out: Split) -> Starts:
+    """New codes for each of the student's integer matrices, in the format that it has now."""
+    assert settings.original is not None
+    original, matrices, (dataset, rows) = load_model(settings.original), linear_layers(model.decoder), training
+    formats = {path: format_of(matrix) for path, matrix in matrices.items() if is_integer_matrix(matrix)}
+    sketch = load_sketch_of(matrices | embedding_layers(model.decoder), settings.sketch)
+    refitter = new_refitter(settings, context, model, original, formats, sketch)
+    return refitter.run((dataset, rows[: settings.refit_samples]), held_out, settings.rows_at_once)
+
+
+def _split(settings: Settings, vocabulary: str) -> tuple[Split, Split]:
+    """The training rows and the validation rows. Without `validation`, the last tenth of `data` is held out."""
+    dataset = Dataset(settings.data, vocabulary)
+    if settings.validation is not None:
+        validation = Dataset(settings.validation, vocabulary, "validation")
+        return (dataset, range(len(dataset))), (validation, range(min(len(validation), settings.validation_samples)))
+    if len(dataset) < 2:
+        raise LaneError("one sequence leaves none to validate on. Make more, or give `validation`.", key="data")
+    samples = len(dataset) - min(-(-len(dataset) // 10), settings.validation_samples)
+    return (dataset, range(samples)), (dataset, range(samples, len(dataset)))
+
+
+def _start(
+    settings: Settings, context: Context, model: LanguageModel, splits: tuple[Split, Split], saved: JsonObject | None
+) -> tuple[Trainer, JsonObject]:
+    """A trainer that starts from the given model or the refitted one, whichever validates better, and its history.
+
+    The history is what losses.json and each checkpoint record. `saved` is that of a checkpoint, and the choice recorded
+    in it is kept.
+    """
+    new_trainer = partial(Trainer, model, context, Rates(*settings.rates), settings.rows_at_once, settings.seed)
+    if saved is not None:
+        was_refitted = saved["validation"][0]["kl"] == saved.get("refit_kl")
+        return new_trainer(_refit(settings, context, model, *splits) if was_refitted else None), saved
+    trainer = new_trainer()
+    scores = {"start_kl": trainer.validate(*splits[1])}
+    if settings.original is not None:
+        del trainer
+        trainer = new_trainer(_refit(settings, context, model, *splits))
+        scores["refit_kl"] = trainer.validate(*splits[1])
+        print(f"refitted: validation KL {scores['refit_kl']:.5f}, from {scores['start_kl']:.5f}")
+        if not scores["refit_kl"] <= scores["start_kl"]:
+            context.warn("refitting did not beat the starting model on validation, so it is dropped. Add data.")
+            del trainer
+            trainer = new_trainer()
+    context.log(0, validation_kl=(score := min(scores.values())))
+    return trainer, {"train_kl": [], "tokens": 0, **scores, "validation": [{"step": 0, "kl": score}]}
+
+
+def run(settings: Settings, context: Context) -> Metrics:
+    model = load_model(settings.model)
+    training, validation = _split(settings, vocabulary_digest(model))
+    checkpoint = context.output / UNFINISHED / "checkpoint.safetensors"
+    saved = checkpoint_record(checkpoint) if checkpoint.exists() else None
+    dataset, samples = training[0], len(training[1])
+    trainer, history = _start(settings, context, model, (training, validation), saved)
+    schedule, best = Schedule(settings.steps, Rates(*settings.rates)), trainer.snapshot()
+    if saved is not None:
+        (trainer.state, best), _ = load_checkpoint(checkpoint, (trainer.state, best))
+        trainer.refresh()
+        print(f"resuming from the checkpoint at step {len(history['train_kl'])}")
+    losses, scores = history["train_kl"], history["validation"]
+    validate_at = {-(-settings.steps * count // settings.validations) for count in range(1, settings.validations + 1)}
+
+    context.progress("training", len(losses), settings.steps)
+    with checkpointing(checkpoint, settings.checkpoint_seconds, context) as save_if_due:
+        for step in range(len(losses) + 1, settings.steps + 1):
+            rows = batch_samples(step - 1, settings.batch_size, samples, settings.seed)
+            loss = trainer.update(dataset, rows, schedule.rates(step - 1))
+            if not math.isfinite(loss):
+                raise LaneError(f"the loss or a gradient is not finite at step {step}. Lower the learning rates.")
+            losses.append(loss)
+            history["tokens"] += int(dataset.sequences(rows).lengths.sum())
+            print(f"step {step}: KL {loss:.5f}")
+            context.log(step, train_kl=loss)
+            if step in validate_at:
+                score = trainer.validate(*validation)
+                print(f"step {step}: validation KL {score:.5f}, from {scores[0]['kl']:.5f}")
+                context.log(step, validation_kl=score)
+                if score < min(each["kl"] for each in scores):
+                    best = trainer.snapshot()
+                scores.append({"step": step, "kl": score})
+            context.progress("training", step, settings.steps)
+            save_if_due((trainer.state, best), history)
+
+    if not leave_nodes(context.node):
+        return {}
+    kept = min(scores, key=lambda each: each["kl"])
+    start = history.get("start_kl", scores[0]["kl"])
+    if losses and kept["kl"] == start:
+        context.warn("no step beat the starting model on validation, so that is kept. Lower the rates, or add data.")
+    sources = settings.model, settings.data, settings.validation, settings.sketch
+    folder = publish_model(trainer.model(best), context.output, "qad.train", settings, *sources)
+    (context.output / "losses.json").write_text(json.dumps(history))
+    remove_unfinished(context.output)
+    return {
+        "steps": len(losses),
+        "tokens": history["tokens"],
+        **({"train_kl": fmean(losses[-max(1, len(losses) // 10) :])} if losses else {}),
+        "start_kl": start,
+        **({"refit_kl": history["refit_kl"]} if settings.original else {}),
+        **({"refit_tokens": _refit_tokens(settings, training)} if settings.original else {}),
+        "validation_kl": kept["kl"],
+        "best_step": kept["step"],
+        "size_mib": size_mib(folder),
+    }

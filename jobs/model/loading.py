@@ -1,0 +1,116 @@
+"""Loading a model from a folder or the hub, whole or as shapes alone for a rehearsal, and saving one."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from lalamo import LanguageModel
+from lalamo.initializer import EmptyInitializer
+from lalamo.model import BaseModelConfig
+from lalamo.modules import Decoder, DecoderConfig
+from lalamo.utils.sharding import ShardingConfig
+from lalamo.utils.surgery import map_nodes_of_type
+from lalamo.weight_matrix import FullPrecisionMatrix, FullPrecisionSpec, ShapeDtypeMatrix
+
+from launcher.lane import Rehearsal, Unknowable
+
+from ..inputs.models import ModelSource, hub_repo, is_lalamo_folder, model_folder, original_model, read_config
+from ..outputs.model_card import write_model_card
+from ..outputs.provenance import read_provenance, read_seen, write_provenance, write_seen
+from ..runtime.compiled import placeholder_array
+from ..runtime.mesh import on_host
+from . import huggingface
+from .forward import activation_dtype
+
+
+def load_model(source: ModelSource) -> LanguageModel:
+    """The model on the host, in the dtypes it was stored with."""
+    folder = _folder(source)
+    with on_host() as host:
+        if is_lalamo_folder(folder):
+            return LanguageModel.load(folder, host)
+        return huggingface.convert(folder, hub_repo(source), host)
+
+
+def size_mib(source: ModelSource) -> float:
+    """The size of the model's weight files."""
+    return sum(path.stat().st_size for path in _folder(source).glob("*.safetensors")) / 2**20
+
+
+def _folder(source: ModelSource) -> Path:
+    return model_folder(source) if isinstance(source, Path) else huggingface.download(source)
+
+
+def vocabulary_digest(model: LanguageModel) -> str:
+    """A hash that is equal for two models exactly when their token ids mean the same."""
+    vocabulary = sorted(model.token_codec.tokenizer.get_vocab().items())
+    return hashlib.sha256(json.dumps([model.decoder.vocab_size, vocabulary]).encode()).hexdigest()
+
+
+def publish_model(
+    model: LanguageModel, output: Path, lane: str, settings: object, *sources: ModelSource | None
+) -> Path:
+    """Saves `model/` with its card. It inherits the provenance and the seen text of the folders among `sources`."""
+    folder = output / "model"
+    with on_host():
+        model.save(folder)
+    folders = [model_folder(source) for source in sources if isinstance(source, Path)]
+    write_provenance(folder, lane, settings, sources=folders)
+    write_model_card(folder, read_provenance(folder) or {})
+    write_seen(folder, map(read_seen, folders))
+    return folder
+
+
+class PlaceholderModel(NamedTuple):
+    """Stands in for a `LanguageModel`. Its decoder's arrays are placeholders."""
+
+    decoder: Decoder
+
+    @property
+    def parameters(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.decoder))
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size with 16-bit weights."""
+        return 2 * self.parameters
+
+
+type AnyModel = LanguageModel | PlaceholderModel
+
+
+def placeholder_model(source: ModelSource) -> PlaceholderModel:
+    """The model as shapes alone, from its config.json. No weights are read or downloaded."""
+    folder = model_folder(source) if isinstance(source, Path) else huggingface.download_config(source)
+    if is_lalamo_folder(folder):
+        config = BaseModelConfig.from_json(read_config(folder)).decoder_config  # type: ignore[attr-defined]
+    else:
+        config = huggingface.decoder_config(folder, hub_repo(source))
+    with on_host() as host:
+        shapes = abstract_decoder(config, host)
+    return PlaceholderModel(jax.tree.map(lambda leaf: placeholder_array(leaf.shape, leaf.dtype), shapes))
+
+
+def rehearsed_model(source: ModelSource, rehearsal: Rehearsal) -> PlaceholderModel:
+    """A placeholder for `source`, or for the model that earlier steps will make it from."""
+    if (original := original_model(source, rehearsal.origin)) is None:
+        raise Unknowable("its model has yet to be made, by a step that does not name one")
+    return placeholder_model(original)
+
+
+def abstract_decoder(config: DecoderConfig, sharding: ShardingConfig) -> Decoder:
+    """The shapes and shardings of a decoder on the devices. Any compiled function can be lowered from them."""
+
+    def as_dense(matrix: ShapeDtypeMatrix) -> Any:
+        layout = matrix.spec.layout
+        # lalamo would try to shard even a matrix with one row, as the gate of a shared expert is.
+        is_sharded = matrix.is_sharded and matrix.shape[0] > 1
+        axes = layout.weight_partition(matrix.ndim - 2, is_sharded=is_sharded)
+        weights: Any = jax.ShapeDtypeStruct(matrix.shape, matrix.dtype, sharding=sharding.resolve_sharding(axes))
+        return FullPrecisionMatrix(
+            spec=FullPrecisionSpec(layout), sharding_config=sharding, is_sharded=is_sharded, weights=weights
+        )
+
+    return map_nodes_of_type(ShapeDtypeMatrix, as_dense, config.init(EmptyInitializer(activation_dtype(), sharding)))

@@ -1,0 +1,1 @@
+"""The files that lanes leave in their output folders: arrays, provenance and model cards."""

@@ -1,0 +1,43 @@
+"""What can be told about a `yaqa.calibrate` output from its settings and counts, without reading its factors."""
+
+import math
+from pathlib import Path
+
+from lalamo.modules import Decoder
+
+from launcher.lane import Rehearsal
+
+from ..outputs.provenance import JsonObject, read_provenance
+from .store import Sketch, placeholder_sketch
+
+# An output factor estimated from this many tokens is best damped by 1.0 times its mean diagonal. Its noise, and so the
+# best damping, falls with the square root of the tokens.
+_NOISY_TOKENS = 8192
+
+
+def _settings(folder: Path) -> JsonObject:
+    return dict((read_provenance(folder) or {}).get("settings", {}))
+
+
+def sketch_kind(folder: Path) -> str | None:
+    """The `sketch` setting that it was made with: "b", "a" or "ldlq". None if it has no provenance record."""
+    return _settings(folder).get("sketch")
+
+
+def output_damping(folder: Path | None, input_damping: float) -> float:
+    """The default damping for its output factors. If its token count is unknown, that is `input_damping`."""
+    record = (folder and read_provenance(folder)) or {}
+    return math.sqrt(_NOISY_TOKENS / record["counts"]["tokens"]) if "counts" in record else input_damping
+
+
+def output_factor_limit(kind: str | None, widest_output: int | None) -> float:
+    """The most outputs that a matrix may have and still get an output factor, under these calibration settings."""
+    return 0 if kind == "ldlq" else math.inf if widest_output is None else widest_output
+
+
+def rehearsed_sketch(decoder: Decoder, folder: Path | None, rehearsal: Rehearsal) -> Sketch:
+    """A placeholder for the sketch that is in `folder`, or that an earlier step will put there."""
+    if folder is None:
+        return {}
+    settings = vars(earlier) if (earlier := rehearsal.origin(folder)) else _settings(folder)
+    return placeholder_sketch(decoder, output_factor_limit(settings.get("sketch"), settings.get("widest_output")))

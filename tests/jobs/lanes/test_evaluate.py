@@ -1,0 +1,47 @@
+"""The `eval` lane."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from random_model import TINY, write_random_model
+from stock import stock_log_probs, weights
+
+from launcher.lane import LaneError
+from launcher_jobs.model.loading import load_model
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_scores_are_those_of_stock_lalamos_forward_pass(run_lane, texts, tmp_path, tied):
+    original, _ = run_lane("model.import", model=write_random_model(tmp_path / "hf", **TINY, tied=tied))
+    quantized, _ = run_lane("quantize", model=original)
+    # More tokens than one chunk of logits, and a last batch that is not full.
+    _, metrics = run_lane("eval", model=quantized, original=original, data=texts / "test.txt", samples=5, tokens=201)
+
+    codec = load_model(original).token_codec
+    tokens = np.reshape(codec.encode_text((texts / "test.txt").read_text())[:1005], (5, 201))
+    expected, actual = stock_log_probs(original, tokens), stock_log_probs(quantized, tokens)
+    nats = -np.take_along_axis(actual, tokens[:, 1:, None], -1)
+    text_bytes = sum(len(codec.decode_tokens(row[1:].tolist()).encode()) for row in tokens)
+    assert metrics["tokens"] == 1000
+    assert metrics["kl"] == pytest.approx((np.exp(expected) * (expected - actual)).sum(-1).mean(), rel=1e-3)
+    assert metrics["perplexity"] == pytest.approx(math.exp(nats.mean()), rel=1e-4)
+    assert metrics["bits_per_byte"] == pytest.approx(nats.sum() / math.log(2) / text_bytes, rel=1e-4)
+    assert metrics["top1_agreement"] == pytest.approx((expected.argmax(-1) == actual.argmax(-1)).mean(), abs=2e-3)
+    assert metrics["size_mib"] == len(weights(quantized)) / 2**20 < len(weights(original)) / 2**20
+
+
+def test_only_answers_are_scored(run_lane, imported, model, tmp_path):
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"prompt": "the old river", "completion": "a red bird"}))
+    _, metrics = run_lane("eval", model=imported, original=imported, data=tmp_path / "chat.jsonl")
+    assert (metrics["kl"], metrics["top1_agreement"]) == (0, 1)
+    assert metrics["tokens"] == len(model.token_codec.encode_text("a red bird<|end|>"))
+
+
+def test_text_that_was_calibrated_or_trained_on_is_refused(run_lane, imported, quantized, dataset, texts, tmp_path):
+    (tmp_path / "shifted.txt").write_text("ten birds " + (texts / "train.txt").read_text())
+    trained, _ = run_lane("qad.train", model=run_lane("quantize", model=imported)[0], data=dataset, steps=1)
+    for output in (quantized, trained):
+        with pytest.raises(LaneError, match="overlap the text"):
+            run_lane("eval", model=output / "model", original=imported, data=tmp_path / "shifted.txt", tokens=50)

@@ -14,7 +14,6 @@ from unittest import mock
 import lalamo  # noqa: F401 (it has to come before jax)
 
 # isort: split
-from importlib import import_module
 
 import jax
 import numpy as np
@@ -24,7 +23,7 @@ from launcher.base.typed import structure
 from launcher.lane import Context
 from launcher.plugins import load_lane
 from launcher_jobs.model import loading
-from launcher_jobs.sketch.store import placeholder_sketch
+from launcher_jobs.sketch import store
 
 
 class Finished(Exception):
@@ -54,14 +53,15 @@ def main(name: str, settings: dict[str, Any], layers: int, widest: float, contex
         return triangles[like.shape]
 
     def load_sketch_of(matrices: Any, output: Path | None) -> Any:
-        return jax.tree.map(identity, placeholder_sketch(loaded[0].decoder, widest)) if output else {}
+        return jax.tree.map(identity, store.placeholder_sketch(loaded[0].decoder, widest)) if output else {}
 
     lane = load_lane(name)
-    run = import_module(lane.settings.__module__.removesuffix("settings") + "run")
-    replacements = {"load_model": load_model, "load_sketch_of": load_sketch_of, "vocabulary_digest": lambda _: ""}
+    # The lane imports its run.py on the first call, and so takes these replacements.
     with (
         tempfile.TemporaryDirectory() as output,
-        mock.patch.multiple(run, **{name: new for name, new in replacements.items() if hasattr(run, name)}),
+        mock.patch.object(loading, "load_model", load_model),
+        mock.patch.object(store, "load_sketch_of", load_sketch_of),
+        mock.patch.object(loading, "vocabulary_digest", return_value=""),
         suppress(Finished),
     ):
         lane.run(structure(lane.settings, settings), Context(output=Path(output), progress=progress, **context))

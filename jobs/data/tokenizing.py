@@ -108,8 +108,7 @@ class RowReader:
         for index in range(len(dataset)):
             stored = dataset.sequences(range(index, index + 1))
             ids = stored.tokens[0, : min(stored.lengths[0], self._tokens)].tolist()
-            # A row whose start equals its length counts as unanswered, so a row that is cut inside its prompt starts
-            # earlier.
+            # Keep the start below the length, or a row that is cut inside its prompt would count as unanswered.
             yield Row(ids, min(stored.starts[0], len(ids) - 1))
 
     def _chat(self, chat: Chat) -> Iterator[Row]:

@@ -158,7 +158,7 @@ def _checked(part: WeightedSource, samples: int) -> WeightedSource:
 
 def _has_text(path: Path, column: str | None, samples: int) -> bool:
     if file_kind(path) == "text":
-        return any(piece.strip() for piece in read_text(path))
+        return bool(next(read_text(path), "").strip())
     return bool(list(islice(read_records(path, column), min(samples, _CHECKED_RECORDS))))
 
 

@@ -6,7 +6,7 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import batched, chain, count
 from pathlib import Path, PurePath
 
 from launcher.lane import LaneError
@@ -17,8 +17,8 @@ KINDS = {
     ".parquet": "parquet",
 }
 
-_TEXT_CHUNK_BYTES = 2**16
-_LINES_CHUNK_BYTES = 2**13
+_PIECE_CHARACTERS = 2**16
+_READ_BYTES = 2**13
 _PARQUET_ROWS = 4096
 _ROLES = ("system", "user", "assistant")
 _RECORD_FORMS = '{"text": ...}, {"prompt": ...} or {"messages": [{"role": ..., "content": ...}]}'
@@ -52,7 +52,7 @@ def file_kind(path: PurePath, otherwise: str | None = "text") -> str | None:
 
 def read_text(path: Path) -> Iterator[str]:
     """The text of a plain file, in pieces, so that a large file is never in memory whole."""
-    for piece in _decode(path, _TEXT_CHUNK_BYTES):
+    for piece in map("".join, batched(chain.from_iterable(_decode(path)), _PIECE_CHARACTERS)):
         if "\0" in piece:
             raise LaneError(f"{path} is not text. Give a UTF-8 text, JSON Lines or Parquet file.")
         yield piece
@@ -70,7 +70,7 @@ def read_records(path: Path, column: str | None = None) -> Iterator[Record]:
 
 def _json_lines(path: Path) -> Iterator[tuple[str, object]]:
     """Each record of a JSON Lines file, after its location for error messages."""
-    for number, line in enumerate(_split_lines(_decode(path, _LINES_CHUNK_BYTES)), start=1):
+    for number, line in enumerate(_split_lines(_decode(path)), start=1):
         location = f"{path}, line {number}"
         try:
             if line.strip():
@@ -104,14 +104,14 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, object]]:
             return
 
 
-def _decode(path: Path, chunk_bytes: int) -> Iterator[str]:
+def _decode(path: Path) -> Iterator[str]:
     """Reads UTF-8, or what the byte-order mark names, and turns CRLF and CR into newlines."""
     import webencodings  # The base install lacks it: see the note in models.py.
 
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
         with gzip.open(path) if is_compressed(path) else path.open("rb") as file:
-            pieces, _ = webencodings.iter_decode(iter(lambda: file.read(chunk_bytes), b""), "utf-8", errors="strict")
+            pieces, _ = webencodings.iter_decode(iter(lambda: file.read(_READ_BYTES), b""), "utf-8", errors="strict")
             yield from map(newlines.decode, pieces)
         yield newlines.decode("", final=True)
     except UnicodeError:

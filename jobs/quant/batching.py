@@ -31,8 +31,8 @@ from .packing import Quantized, rotation_signs
 from .quantizer import Matrix, Method, quantize_batch, working_bytes
 from .rotation import Signs
 
-# On CPU, a batch gains nothing once it outgrows the cache. A few threads of our own beat XLA's, as each operation is
-# small.
+# On CPU, a batch gains nothing once it outgrows the cache.
+# Each operation is small, so a few threads of our own beat XLA's.
 _CPU_BATCH_BYTES = 2**28
 _CPU_THREADS = 4
 # The least damping for an embedding table that is also the head. Its factor describes only its use as the head, and
@@ -40,7 +40,6 @@ _CPU_THREADS = 4
 _TIED_DAMPING = 1.0
 # One float32 multiplication of the error feedback takes as long as this many operations of a large bfloat16 product.
 _ROUNDING_COST = 80
-
 
 type Formats = Mapping[LayerPath, NumberFormat]
 

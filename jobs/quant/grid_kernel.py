@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,8 @@ def unrolled_pass(
     `weight(i)` reads a weight. `lower(i, j)` reads the Cholesky factor, in which each entry below the diagonal has been
     divided by its column's pivot.
     """
-    inverse, cost = 1 / scale, cast(Array | float, 0.0)
+    inverse = 1 / scale
+    cost: Array | float = 0.0
     errors: dict[int, Array] = {}
     codes: list[Array] = []
     for column in reversed(range(size)):

@@ -75,10 +75,8 @@ def to_lalamo(quantized: Quantized, *, is_sharded: bool, layout: Layout = Layout
 def is_integer_matrix(matrix: AnyMatrix) -> bool:
     """Whether the matrix is in a form that `to_lalamo` writes for a linear layer, and so can be trained."""
     if isinstance(matrix, HybridMatrix):
-        if (
-            matrix.spec != HybridSpec(matrix.spec.quantization_spec, None, ROTATION_BLOCK)
-            or not matrix.incoherence_signs
-        ):
+        rotated_only = HybridSpec(matrix.spec.quantization_spec, None, ROTATION_BLOCK)
+        if matrix.spec != rotated_only or not matrix.incoherence_signs:
             return False
         matrix = matrix.quantized
     return isinstance(matrix, IntMatrixForInference) and matrix.spec.layout == Layout.OUTPUT_INPUT

@@ -34,7 +34,7 @@ class Settings:
     embedding_bits: Literal[4, 8, 16] = setting("for the embedding and the head; 16 leaves them as they are", 16)
     for_uzu: bool = setting("refuse settings whose result the uzu engine cannot take", False)
     damping: float = setting("added to the input factor's diagonal, as a share of its mean", 0.1, minimum=0)
-    output_damping: float | None = setting("the same for the output factor; by default by its tokens", None, minimum=0)
+    output_damping: float | None = setting("`damping` for the output factor; by default automatic", None, minimum=0)
     within_groups: bool = setting("feed errors back inside each group too, and search for its grid", True)
     candidates: int = setting("grids to try for each group; 1 is min-max alone", 16, minimum=1, maximum=256)
     reorder: bool = setting("round the weights that matter most first", True)

@@ -60,7 +60,7 @@ def test_text_reads_as_python_opens_it_wherever_the_chunks_end(tmp_path_factory,
     path.write_bytes(gzip.compress(contents) if compressed else contents)
     with (gzip.open if compressed else open)(path, "rt", encoding="utf-16" if is_utf16 else "utf-8-sig") as file:
         lines = file.readlines()
-    with mock.patch.object(text_module, "_TEXT_CHUNK_BYTES", size):
+    with mock.patch.multiple(text_module, _READ_BYTES=size, _PIECE_CHARACTERS=size + 1):
         pieces = list(read_text(path))
     assert "".join(pieces) == "".join(lines)
     assert list(filter(None, text_module._split_lines(pieces))) == lines

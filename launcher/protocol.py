@@ -4,10 +4,11 @@ The child is the process that runs or rehearses a lane. `lane.py` defines rehear
 """
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from .hardware.device import Device
-from .lane import Shard
+from .lane import Context, Shard
 
 # Files that a child writes in its output folder.
 METRICS_FILE = "metrics.json"
@@ -17,24 +18,34 @@ TENSORBOARD_FOLDER = "tensorboard"
 
 
 @dataclass(frozen=True, kw_only=True)
-class LaneCall:
-    """Tells a child which lane to run, and how. Most fields become the lane's `Context`."""
+class Call:
+    """What a child is told both to run a lane and to rehearse it."""
 
     step: str
+    parallel: str
+    attention: str
+    kernels: str = "xla"
+    shard: Shard
+    # The memory that one device has for arrays. Settings that are "auto" are chosen to fit it.
+    memory_bytes: int | None = None
+
+    def context(self, output: Path) -> Context:
+        shared = ("parallel", "attention", "kernels", "shard", "memory_bytes")
+        return Context(output=output, **{name: getattr(self, name) for name in shared})
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaneCall(Call):
+    """Tells a child which lane to run, and how."""
+
     lane: str
     settings: dict[str, object]
     output: str
     progress_file: str
     attempt: int
-    parallel: str
-    attention: str
-    shard: Shard
     node: Shard
     # The shards' output folders, if the child is to merge them and not to run the lane.
     merges: tuple[str, ...]
-    kernels: str = "xla"
-    # The memory that one device has for arrays. Settings that are "auto" are chosen to fit it.
-    memory_bytes: int | None = None
     # The memory settings of an earlier attempt that ran out of memory. This attempt starts below them.
     too_large: dict[str, object] = field(default_factory=dict)
     usage_file: str | None = None
@@ -54,22 +65,16 @@ class Usage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckCall:
+class CheckCall(Call):
     """Tells a child which step to rehearse for `launch check`, and for what hardware."""
 
-    step: str
     # Lane names and settings by step name, for this step and for the lane steps whose outputs lead to it.
     lanes: dict[str, str]
     settings: dict[str, dict[str, object]]
-    parallel: str
-    attention: str
-    kernels: str
-    shard: Shard
     # The card to compile for, or None for CPU devices. `cuda` is the major version of the CUDA compiler.
     card: Device | None
     cuda: int
     device_count: int
-    memory_bytes: int | None
     # The scratch memory that the same task took on fewer cards. If set, only `Outcome.remedy` is worked out.
     known_scratch_bytes: int | None = None
 

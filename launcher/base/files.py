@@ -7,10 +7,16 @@ from pathlib import Path
 from typing import IO
 
 from .errors import LaunchError
+from .typed import structure, unstructure
+
+
+def read_json[Record](kind: type[Record], path: Path) -> Record:
+    """Raises `ValueError` if the file is not JSON, and `BadValue` if it does not hold a `kind`."""
+    return structure(kind, json.loads(path.read_bytes()))
 
 
 def write_json(path: Path, value: object) -> None:
-    write_text(path, json.dumps(value))
+    write_text(path, json.dumps(unstructure(value)))
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,6 +1,5 @@
 """Runs rehearsals in child processes, each under its task's plan, and caches their outcomes."""
 
-import json
 import os
 import subprocess
 import sys
@@ -14,10 +13,10 @@ from functools import cache
 from pathlib import Path
 
 from ..base.errors import BadValue, LaunchError
-from ..base.files import write_json
+from ..base.files import read_json, write_json
 from ..base.install import install_line
 from ..base.logs import tail
-from ..base.typed import OUTPUT_PREFIX, structure, unstructure
+from ..base.typed import OUTPUT_PREFIX, unstructure
 from ..child.environment import planned_environment
 from ..hardware import host
 from ..hardware.device import Device
@@ -160,7 +159,7 @@ def rehearse(requests: Sequence[Request], home: Home, announce: Callable[[int], 
     keys, outcomes = _cache_keys(requests, home), {}
     for key in set(keys):
         with suppress(OSError, ValueError, BadValue):
-            outcomes[key] = structure(Outcome, json.loads((home.checks / f"{key}.json").read_bytes()))
+            outcomes[key] = read_json(Outcome, home.checks / f"{key}.json")
     missing = {key: request for key, request in zip(keys, requests, strict=True) if key not in outcomes}
     if missing:
         announce(len(missing))
@@ -171,7 +170,7 @@ def rehearse(requests: Sequence[Request], home: Home, announce: Callable[[int], 
                 outcomes |= from_child
                 for key, outcome in from_child.items():
                     if outcome.is_lasting:
-                        write_json(home.checks / f"{key}.json", unstructure(outcome))
+                        write_json(home.checks / f"{key}.json", outcome)
     return [outcomes[key] for key in keys]
 
 
@@ -203,13 +202,13 @@ def _rehearse_in_child(requests: Mapping[str, Request]) -> dict[str, Outcome]:
     with tempfile.TemporaryDirectory() as scratch:
         paths, log = {key: Path(scratch, f"{key}.json") for key in requests}, Path(scratch, "log")
         for key, request in requests.items():
-            write_json(paths[key], unstructure(request.call))
+            write_json(paths[key], request.call)
         command = [sys.executable, "-P", "-m", "launcher.child.checker", *map(str, paths.values())]
         environment = _environment(next(iter(requests.values())))
         with log.open("wb") as file:
             status = subprocess.call(command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
         written = {key: path.with_suffix(".out") for key, path in paths.items() if path.with_suffix(".out").exists()}
-        outcomes = {key: structure(Outcome, json.loads(path.read_bytes())) for key, path in written.items()}
+        outcomes = {key: read_json(Outcome, path) for key, path in written.items()}
         last_lines = " | ".join(tail(log, 3))
     # The first request with no outcome is the one that crashed the child. Those after it get a new child.
     if unanswered := [key for key in requests if key not in outcomes]:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import BadValue
-from ..base.files import write_json
-from ..base.typed import structure, unstructure
+from ..base.files import read_json, write_json
+from ..base.typed import structure
 from ..hardware.memory import MIB
 from ..lane import Context, Lane, LaneError
 from ..plugins import load_lane
@@ -46,7 +46,7 @@ class _ProgressFile:
             since, done_then = self._baseline
             ends = now + (now - since) / (done - done_then) * (total - done)
         if now - self._written_at >= _SECONDS_BETWEEN_WRITES or done == total:
-            write_json(self._path, unstructure(Progress(label=label, done=int(done), total=int(total), ends=ends)))
+            write_json(self._path, Progress(label=label, done=int(done), total=int(total), ends=ends))
             self._written_at = now
 
 
@@ -87,19 +87,9 @@ def run_lane(call: LaneCall) -> int:
 
     def record(usage: Usage) -> None:
         if is_first_node and call.usage_file:
-            write_json(Path(call.usage_file), unstructure(usage))
+            write_json(Path(call.usage_file), usage)
 
-    context = Context(
-        output=output,
-        shard=call.shard,
-        node=call.node,
-        parallel=call.parallel,
-        attention=call.attention,
-        kernels=call.kernels,
-        memory_bytes=call.memory_bytes,
-        attempt=call.attempt,
-        warn=lambda _: None,
-    )
+    context = replace(call.context(output), node=call.node, attempt=call.attempt, warn=lambda _: None)
     curves = CurveWriter(output)
     if is_first_node:
         context = replace(context, progress=_ProgressFile(Path(call.progress_file)), warn=warn, log=curves)
@@ -129,4 +119,4 @@ def run_lane(call: LaneCall) -> int:
 
 if __name__ == "__main__":
     spare_old_objects()
-    sys.exit(run_lane(structure(LaneCall, json.loads(Path(sys.argv[1]).read_bytes()))))
+    sys.exit(run_lane(read_json(LaneCall, Path(sys.argv[1]))))

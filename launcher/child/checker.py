@@ -3,7 +3,6 @@
 Each CALL is a file that holds a `CheckCall`. Its `Outcome` is written beside it, with the suffix `.out`.
 """
 
-import json
 import sys
 import traceback
 from collections.abc import Sequence
@@ -12,9 +11,9 @@ from importlib import import_module
 from pathlib import Path
 
 from ..base.errors import BadValue
-from ..base.files import write_json
-from ..base.typed import structure, unstructure
-from ..lane import Context, LaneError, Unknowable
+from ..base.files import read_json, write_json
+from ..base.typed import structure
+from ..lane import LaneError, Unknowable
 from ..plugins import load_lane
 from ..protocol import CheckCall, Outcome
 from ..spec.schema import referenced_steps
@@ -33,18 +32,10 @@ def _ladder_search(call: CheckCall) -> LadderSearch:
         # JAX is imported only now, after the lane has imported its own libraries.
         return absent_devices(call.card, call.device_count, call.cuda) if call.card else import_module("jax").devices()
 
-    context = Context(
-        output=Path("/nonexistent"),
-        shard=call.shard,
-        parallel=call.parallel,
-        attention=call.attention,
-        kernels=call.kernels,
-        memory_bytes=call.memory_bytes,
-    )
     return LadderSearch(
         lane=load_lane(call.lanes[call.step]),
         settings=settings_of(call.step),
-        context=context,
+        context=call.context(Path("/nonexistent")),
         devices=devices,
         has_devices=False,
         origin=lambda path: next(map(settings_of, referenced_steps(str(path))), None),
@@ -101,4 +92,4 @@ def check(call: CheckCall) -> Outcome:
 if __name__ == "__main__":
     spare_old_objects()
     for path in map(Path, sys.argv[1:]):
-        write_json(path.with_suffix(".out"), unstructure(check(structure(CheckCall, json.loads(path.read_bytes())))))
+        write_json(path.with_suffix(".out"), check(read_json(CheckCall, path)))

@@ -1,6 +1,5 @@
 """A handle on a run: its statuses as they stand now, and waiting for it, cancelling it and fetching its outputs."""
 
-import json
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,7 +11,7 @@ from ..backends import Activity
 from ..backends.polling import Backoff
 from ..backends.registry import backend_of
 from ..base.errors import LaunchError, suggest
-from ..base.typed import structure
+from ..base.files import read_json
 from ..lane import Display
 from ..plugins import load_lane
 from ..protocol import Progress
@@ -99,13 +98,16 @@ class RunHandle:
             if self.is_active:
                 self.request_cancel()
 
+    def tasks(self) -> list[tuple[Task, TaskStatus]]:
+        return [(task, self.statuses[task.id]) for task in self.run.record.tasks]
+
     def running(self) -> list[str]:
         return [task_id for task_id in self._unfinished if self.statuses[task_id].state == State.RUNNING]
 
     def progress(self, task_id: str) -> Progress | None:
         with suppress(FileNotFoundError, ValueError):
             if self.statuses[task_id].state == State.RUNNING:
-                return structure(Progress, json.loads(self.run.progress_file(task_id).read_bytes()))
+                return read_json(Progress, self.run.progress_file(task_id))
         return None
 
     def outputs(self) -> dict[str, Path]:

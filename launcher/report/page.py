@@ -38,7 +38,7 @@ def _run_sections(results: Results) -> dict[str, object]:
     # The graph has a node for each step, since a sweep's tasks can be thousands.
     needs: dict[str, dict[str, None]] = defaultdict(dict)
     statuses: dict[str, list[TaskStatus]] = defaultdict(list)
-    for task, status in results.tasks():
+    for task, status in results.tasks:
         earlier = (results.run.tasks[other].step for other in task.needs)
         needs[task.step].update(dict.fromkeys(step for step in earlier if step != task.step))
         statuses[task.step].append(status)
@@ -46,12 +46,12 @@ def _run_sections(results: Results) -> dict[str, object]:
         "id": results.run.id,
         "record": results.run.record,
         "started": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(results.run.record.created)),
-        "state": overall_state(results.statuses.values()),
-        "cost": total_cost(results.statuses.values()),
+        "state": overall_state(status for _, status in results.tasks),
+        "cost": total_cost(status for _, status in results.tasks),
         "nodes": lay_out_graph({step: list(others) for step, others in needs.items()}),
         "steps": {step: (_step_state(of_step), len(of_step)) for step, of_step in statuses.items()},
         "tasks": task_table(results),
-        "metrics": metric_tables(results),
+        "metrics": metric_tables(results.tasks),
         "plans": _plans(results),
     }
 
@@ -65,7 +65,7 @@ def _charts(runs: Sequence[Results]) -> list[Chart]:
     curves: dict[Curve, dict[str, Points]] = defaultdict(dict)
     scatters: dict[Scatter, dict[str, Points]] = defaultdict(dict)
     for results in runs:
-        for task, status in results.tasks():
+        for task, status in results.tasks:
             label, display = f"{task.label} of {results.run.id}" if runs[1:] else task.label, results.display(task)
             for name, points in read_curves(results.run, task.id, status).items():
                 curves[display.curves.get(name, Curve(name))][label] = points
@@ -80,7 +80,7 @@ def _charts(runs: Sequence[Results]) -> list[Chart]:
 def _plans(results: Results) -> dict[tuple[str, object], dict[str, None]]:
     """The steps that share a plan, by its target and its rows of rule, change and reason."""
     steps_by_plan: dict[tuple[str, object], dict[str, None]] = defaultdict(dict)
-    for task, status in results.tasks():
+    for task, status in results.tasks:
         if plan := status.plan or results.run.submitted_plan(task.id):
             rows = [(rule.id, ", ".join(rule.changes), rule.why) for rule in plan.rules]
             by_rules = " ".join(change for rule in plan.rules for change in rule.changes)

@@ -1,6 +1,6 @@
 """A run's results as tables, and the differences between two runs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,12 +22,8 @@ class Table(NamedTuple):
 @dataclass(frozen=True)
 class Results:
     run: Run
-    # By task id.
-    statuses: Mapping[str, TaskStatus]
+    tasks: Sequence[tuple[Task, TaskStatus]]
     display: Callable[[Task], Display]
-
-    def tasks(self) -> Iterator[tuple[Task, TaskStatus]]:
-        return ((self.run.tasks[task_id], status) for task_id, status in self.statuses.items())
 
 
 def _usage(task: Task, status: TaskStatus) -> dict[str, object]:
@@ -48,16 +44,16 @@ def task_table(results: Results) -> Table:
     """For people: each task's state, card, time, memory and cost. A column with nothing in it is left out."""
     rows = [
         _usage(task, status) | {"task": task.label, "detail": status.detail or " ".join(status.warnings) or None}
-        for task, status in results.tasks()
+        for task, status in results.tasks
     ]
     columns = [name for name in rows[0] if name != "step" and any(row[name] is not None for row in rows)]
     return Table([_HEADINGS.get(name, name) for name in columns], [[row[name] for name in columns] for row in rows])
 
 
-def metric_tables(results: Results) -> list[Table]:
+def metric_tables(tasks: Iterable[tuple[Task, TaskStatus]]) -> list[Table]:
     """Tasks whose metrics have the same names share a table."""
     rows_by_names: dict[tuple[str, ...], list[list[object]]] = {}
-    for task, status in results.tasks():
+    for task, status in tasks:
         if status.metrics:
             rows_by_names.setdefault(tuple(status.metrics), []).append([task.label, *status.metrics.values()])
     return [Table(["task", *names], rows) for names, rows in rows_by_names.items()]
@@ -68,7 +64,7 @@ def flat_table(results: Results) -> Table:
     rows = [
         (row := _usage(task, status) | task.point)
         | {f"metrics.{name}" if name in row else name: value for name, value in status.metrics.items()}
-        for task, status in results.tasks()
+        for task, status in results.tasks
     ]
     columns = list(dict.fromkeys(name for row in rows for name in row))
     return Table(columns, [[row.get(name) for name in columns] for row in rows])
@@ -86,7 +82,7 @@ def _facts(results: Results) -> dict[str, Mapping[str, object]]:
     """By task id, and for "(run)", all that two runs are compared by."""
     record = results.run.record
     whole = {"spec": record.spec, "backend": record.backend, "site": record.site, "versions": record.versions}
-    return {"(run)": flatten(whole), **{task.id: _task_facts(task, status) for task, status in results.tasks()}}
+    return {"(run)": flatten(whole), **{task.id: _task_facts(task, status) for task, status in results.tasks}}
 
 
 def difference_table(first: Results, second: Results) -> Table:

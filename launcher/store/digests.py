@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ..base.files import write_json
+from ..base.files import read_json, write_json
 from .home import Home
 
 # Smaller files are hashed every time, so that two edits within one tick of the clock cannot look the same.
@@ -49,7 +49,7 @@ class Digests:
         memo = self._home.digests / digest_of(identity) if stat.st_size >= _REMEMBERED_BYTES else None
         if memo is not None:
             with suppress(OSError, ValueError):
-                return str(json.loads(memo.read_bytes()))
+                return read_json(str, memo)
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         if memo is not None:

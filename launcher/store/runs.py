@@ -67,6 +67,11 @@ class Run:
             return run
 
     @classmethod
+    def at(cls, home: str, run_id: str) -> Self:
+        """For a process that was given the state folder and the run's id as arguments."""
+        return cls(Home(Path(home)), run_id)
+
+    @classmethod
     def find(cls, home: Home, run_id: str | None) -> Self:
         known = run_ids(home)
         if not known:
@@ -199,7 +204,7 @@ class Run:
 
     def set_status(self, task_id: str, status: TaskStatus) -> None:
         self.task_folder(task_id).mkdir(exist_ok=True)
-        write_json(self.task_folder(task_id) / _STATUS, unstructure(status))
+        write_json(self.task_folder(task_id) / _STATUS, status)
 
 
 def _read[Record](kind: type[Record], path: Path) -> Record:

@@ -127,14 +127,8 @@ def _git(folder: Path, *arguments: str) -> str | None:
 
 def _project_files(root: Path) -> Iterator[Path]:
     """Tracked and untracked, and not ignored. A folder that is no repository has its .gitignore files read too."""
-    listing = [
-        "ls-files",
-        "-z",
-        "--cached",
-        "--others",
-        "--exclude-standard",
-        *(f"--exclude={name}" for name in _NEVER),
-    ]
+    never = [f"--exclude={name}" for name in _NEVER]
+    listing = ["ls-files", "-z", "--cached", "--others", "--exclude-standard", *never]
     names = _git(root, *listing) if (root / ".git").exists() else None
     if names is None:
         with tempfile.TemporaryDirectory() as empty:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..base.files import write_json
-from ..base.typed import unstructure
 from ..child.environment import planned_environment
 from ..hardware.host import cpu_kind
 from ..lane import Shard
@@ -74,7 +73,7 @@ def build_invocation(
         merges=tuple(str(outputs[task_id]) for task_id in task.merges),
     )
     call_file = run.task_folder(task.id) / f"call-{node.index}.json"
-    write_json(call_file, unstructure(call))
+    write_json(call_file, call)
     return Invocation([*LANE_COMMAND, str(call_file)], env, run.directory)
 
 

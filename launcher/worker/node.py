@@ -9,7 +9,6 @@ from pathlib import Path
 from ..base.errors import LaunchError, Refusal
 from ..lane import Shard
 from ..rules.here import raise_refusals
-from ..store.home import Home
 from ..store.runs import Run
 from .allocation import Allocation, plan_for
 from .invocation import build_invocation, start_child
@@ -46,7 +45,7 @@ def rendezvous(node: Shard, devices: int, address: str, port: str) -> dict[str, 
 
 
 def main(home: str, run_id: str, task_id: str, folder: str, address: str, port: str) -> int:
-    parent, run = Parent(), Run(Home(Path(home)), run_id)
+    parent, run = Parent(), Run.at(home, run_id)
     signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
     task, status = run.placed_task(task_id), run.status(task_id)
     node = Shard(int(os.environ[INDEX_VARIABLE]), task.options.resources.nodes)

@@ -1,6 +1,5 @@
 """Carries one task to its end on the machine that it was given. The same code serves every backend."""
 
-import json
 import os
 import shutil
 import signal
@@ -11,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import LaunchError
-from ..base.files import flush_folder, try_lock
-from ..base.typed import structure
+from ..base.files import flush_folder, read_json, try_lock
 from ..lane import link_or_copy
 from ..protocol import Usage
 from ..rules.here import raise_refusals
@@ -194,7 +192,7 @@ class Worker:
 
     def _usage(self) -> Usage:
         with suppress(OSError, ValueError):
-            return structure(Usage, json.loads(self._run.usage_file(self._task.id).read_bytes()))
+            return read_json(Usage, self._run.usage_file(self._task.id))
         return Usage()
 
     def _invocation(self, plan: Plan, folder: Path) -> Invocation:

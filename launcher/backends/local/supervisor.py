@@ -8,7 +8,6 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from ...base.errors import LaunchError
 from ...hardware.device import Device
@@ -16,7 +15,6 @@ from ...hardware.probes import probe
 from ...hardware.target import choose_target
 from ...rules.here import task_software
 from ...spec.schema import Resources, Task
-from ...store.home import Home
 from ...store.readiness import Readiness
 from ...store.records import State, TaskStatus
 from ...store.runs import Run
@@ -161,4 +159,4 @@ def become_supervisor(run: Run, log: int, lock: int) -> None:
 
 
 if __name__ == "__main__":
-    Supervisor(Run(Home(Path(sys.argv[1])), sys.argv[2])).supervise()
+    Supervisor(Run.at(sys.argv[1], sys.argv[2])).supervise()

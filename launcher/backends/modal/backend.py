@@ -10,9 +10,9 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from ...base.errors import Refusal
-from ...base.files import write_json
+from ...base.files import read_json, write_json
 from ...base.install import install_line
-from ...base.typed import structure, unstructure
+from ...base.typed import structure
 from ...hardware.catalog import cards
 from ...hardware.target import ANY_CARD, GpuRequest, Target, catalog_target
 from ...spec.schema import Resources, Task
@@ -105,7 +105,7 @@ class ModalBackend(Backend):
 
     def _submission(self, run: Run) -> Submission | None:
         path = run.folder / SUBMISSION
-        submission = structure(Submission, json.loads(path.read_bytes())) if path.exists() else None
+        submission = read_json(Submission, path) if path.exists() else None
         return submission if submission and submission.call else None
 
     def poll(self, run: Run, unfinished: Collection[str]) -> Activity:
@@ -149,8 +149,8 @@ class ModalBackend(Backend):
                 run.set_status(task_id, status)
         for task_id, progress in summary.progress.items():
             if progress != self._summary.progress.get(task_id):
-                write_json(run.progress_file(task_id), unstructure(progress))
-        write_json(run.folder / SUMMARY, unstructure(summary))
+                write_json(run.progress_file(task_id), progress)
+        write_json(run.folder / SUMMARY, summary)
         self._summary = summary
 
     def cancel(self, run: Run) -> None:
@@ -168,7 +168,7 @@ class ModalBackend(Backend):
 
     def fetch_logs(self, run: Run, task_ids: Collection[str]) -> None:
         if not self._summary.submission and task_ids and (run.folder / SUMMARY).exists():
-            self._summary = structure(Summary, json.loads((run.folder / SUMMARY).read_bytes()))
+            self._summary = read_json(Summary, run.folder / SUMMARY)
         for task_id in task_ids:
             log, size = run.log(task_id), self._summary.log_bytes.get(task_id)
             if size is not None and (not log.exists() or log.stat().st_size < size):

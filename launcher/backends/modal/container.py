@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...store.home import Home
 from ...store.runs import Run
 from ...worker.allocation import Allocation
 from ...worker.worker import Worker
@@ -33,23 +32,20 @@ def work(volume: "modal.Volume", home: str, run_id: str, task_id: str, stop_afte
     """
     from .remote import ModalError, within
 
-    try:
-        within("reloading the volume", volume.reload)
-    except ModalError as error:
-        return str(error)
     search_path = os.pathsep.join(filter(None, [_PACKAGES, os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-P", "-m", __name__, home, run_id, task_id, str(stop_after)]
-    worker = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": search_path}, start_new_session=True)
     try:
-        worker.wait()
-    except BaseException as interruption:
-        # Preemption is a KeyboardInterrupt, after which Modal runs the input again. Anything else is a cancel.
-        worker.send_signal(signal.SIGTERM if isinstance(interruption, KeyboardInterrupt) else signal.SIGINT)
-        worker.wait()
-        within("committing the volume", volume.commit, _COMMIT_SECONDS)
-        raise
-    try:
-        within("committing the volume", volume.commit, _COMMIT_SECONDS)
+        within("reloading the volume", volume.reload)
+        worker = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": search_path}, start_new_session=True)
+        try:
+            worker.wait()
+        except BaseException as interruption:
+            # Preemption is a KeyboardInterrupt, after which Modal runs the input again. Anything else is a cancel.
+            worker.send_signal(signal.SIGTERM if isinstance(interruption, KeyboardInterrupt) else signal.SIGINT)
+            worker.wait()
+            raise
+        finally:
+            within("committing the volume", volume.commit, _COMMIT_SECONDS)
     except ModalError as error:
         return str(error)
     return f"its worker ended with status {worker.returncode}" if worker.returncode else None
@@ -63,7 +59,7 @@ def coordinate(
     from .remote import within
 
     try:
-        if Coordinator(volume, Run(Home(Path(home)), run_id), functions).coordinate():
+        if Coordinator(volume, Run.at(home, run_id), functions).coordinate():
             return {}
         successor = within("handing over", lambda: itself.spawn(volume, home, run_id, functions, itself))
         return {"successor": successor.object_id}
@@ -73,7 +69,7 @@ def coordinate(
 
 
 def _be_worker(home: str, run_id: str, task_id: str, stop_after: str) -> None:
-    deadline, run = time.monotonic() + float(stop_after), Run(Home(Path(home)), run_id)
+    deadline, run = time.monotonic() + float(stop_after), Run.at(home, run_id)
     run.enter()
     Worker(run, task_id, Allocation(is_remote=True, deadline=deadline, has_locks=False)).work()
 

@@ -1,6 +1,5 @@
 """Runs a graph on Modal from a small container there, so that no submitter need stay and no GPU waits for an input."""
 
-import json
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,8 +9,8 @@ from functools import partial
 import modal
 
 from ...base.errors import LaunchError
-from ...base.files import write_json
-from ...base.typed import structure, unstructure
+from ...base.files import read_json, write_json
+from ...base.typed import unstructure
 from ...protocol import Progress
 from ...spec.schema import Task
 from ...store import cache
@@ -34,10 +33,10 @@ class Coordinator:
     def __init__(self, volume: modal.Volume, run: Run, functions: Sequence[Function]) -> None:
         self._volume, self._run, self._functions = volume, run, functions
         within("reloading the volume", volume.reload)
-        self._submission = structure(Submission, json.loads((run.folder / SUBMISSION).read_bytes()))
+        self._submission = read_json(Submission, run.folder / SUBMISSION)
         self._summary = Summary(submission=self._submission.id)
         with suppress(FileNotFoundError):
-            earlier = structure(Summary, json.loads((run.folder / SUMMARY).read_bytes()))
+            earlier = read_json(Summary, run.folder / SUMMARY)
             self._summary = earlier if earlier.submission == self._submission.id else self._summary
         self._readiness = Readiness(lambda task_id: self._summary.statuses[task_id].state)
         self._published: object = None
@@ -103,7 +102,7 @@ class Coordinator:
         summary.progress.pop(task_id, None)
         with suppress(FileNotFoundError):
             summary.log_bytes[task_id] = run.log(task_id).stat().st_size
-            summary.progress[task_id] = structure(Progress, json.loads(run.progress_file(task_id).read_bytes()))
+            summary.progress[task_id] = read_json(Progress, run.progress_file(task_id))
 
     def _mark(self, task_id: str, status: TaskStatus) -> None:
         self._run.set_status(task_id, status)

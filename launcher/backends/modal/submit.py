@@ -10,7 +10,6 @@ import modal
 
 from ...base.errors import LaunchError
 from ...base.files import write_json
-from ...base.typed import unstructure
 from ...store.digests import Digests
 from ...store.runs import Run
 from . import container
@@ -39,7 +38,7 @@ def submit(run: Run, store: Store, settings: Settings) -> None:
         max_parallel=settings.max_parallel,
         seconds=longest_seconds(settings) / 2,
     )
-    write_json(run.folder / SUBMISSION, unstructure(submission))
+    write_json(run.folder / SUBMISSION, submission)
     _upload_inputs(run, store)
     files += [
         *(run.folder / name for name in ("run.json", "site.json", SUBMISSION)),
@@ -48,7 +47,7 @@ def submit(run: Run, store: Store, settings: Settings) -> None:
     store.upload({store.name(path): path for path in files if not path.is_symlink()})
     store.remove(run.cancel_request)
     call = within("starting the app", lambda: _start(run, store, settings, requests), _START_SECONDS)
-    write_json(run.folder / SUBMISSION, unstructure(replace(submission, call=call)))
+    write_json(run.folder / SUBMISSION, replace(submission, call=call))
 
 
 def _upload_inputs(run: Run, store: Store) -> None:
@@ -63,10 +62,8 @@ def _upload_inputs(run: Run, store: Store) -> None:
 
 
 def _image(run: Run, settings: Settings) -> modal.Image:
-    if settings.image:
-        image = modal.Image.from_registry(settings.image, add_python=PYTHON)
-    else:
-        image = modal.Image.debian_slim(python_version=PYTHON)
+    base = settings.image
+    image = modal.Image.from_registry(base, add_python=PYTHON) if base else modal.Image.debian_slim(PYTHON)
     image = image.apt_install(*settings.apt).pip_install(*requirements(run.record.tasks, settings))
     # /root is on a container's Python path. The files are added at its start, so new code needs no new image.
     return image.add_local_dir(run.folder / "packages", "/root")

@@ -15,6 +15,8 @@ _OF_AN_ALLOCATION = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SUBMITIT_",
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 # These would override options that our script depends on. The user's other SBATCH_ variables are kept.
 _OURS = ("SBATCH_JOB_NAME", "SBATCH_EXPORT", "SBATCH_SIGNAL", "SBATCH_NO_REQUEUE", "SBATCH_ARRAY_INX", "SBATCH_WAIT")
+# These would filter or reshape what Slurm's programs print.
+_OUTPUT_OPTIONS = ("SQUEUE_", "SINFO_", "SCANCEL_")
 
 
 class SlurmError(Refusal):
@@ -33,13 +35,8 @@ def submit_environment() -> dict[str, str]:
 def slurm(*command: str, name: str | None = None) -> str:
     if not shutil.which(command[0]):
         raise SlurmError(f"{command[0]} is not on PATH. Run launch on the cluster's login node.")
-    # These would filter or reshape what is printed.
-    environment = _without(submit_environment(), ("SQUEUE_", "SINFO_", "SCANCEL_"))
+    environment = {key: value for key, value in submit_environment().items() if not key.startswith(_OUTPUT_OPTIONS)}
     try:
         return ask(command, environment, TIMEOUT_SECONDS, name).checked()
     except ProbeError as error:
         raise SlurmError(str(error)) from None
-
-
-def _without(environment: dict[str, str], prefixes: Sequence[str]) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if not name.startswith(tuple(prefixes))}

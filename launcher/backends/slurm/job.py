@@ -4,9 +4,7 @@ import os
 import re
 import sys
 from dataclasses import replace
-from pathlib import Path
 
-from ...store.home import Home
 from ...store.records import Cause, State
 from ...store.runs import Run
 from ...worker.allocation import Allocation
@@ -16,7 +14,7 @@ from .commands import SlurmError, slurm
 
 def work(home: str, run_id: str, task_id: str) -> None:
     """Exits with an error unless the task is done, so that Slurm does not start the jobs that depend on it."""
-    run = Run(Home(Path(home)), run_id)
+    run = Run.at(home, run_id)
     run.enter()
     resources = run.tasks[task_id].options.resources
     allocation = Allocation(is_remote=True)

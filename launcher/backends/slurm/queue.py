@@ -1,11 +1,10 @@
 """A run's jobs as squeue shows them. Accounting is never needed."""
 
-import json
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ...base.files import write_json
+from ...base.files import read_json, write_json
 from ...store.records import Cause
 from ...store.runs import Run
 from ..backend import Activity
@@ -39,7 +38,7 @@ class Job:
 def job_ids(run: Run) -> dict[str, str]:
     """Slurm's id for each task that has been submitted, by task id."""
     path = run.folder / "slurm/jobs.json"
-    return json.loads(path.read_bytes()) if path.exists() else {}
+    return read_json(dict[str, str], path) if path.exists() else {}
 
 
 def save_job_ids(run: Run, ids: dict[str, str]) -> None:

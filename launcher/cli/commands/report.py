@@ -30,6 +30,6 @@ def report(run_id: str | None, other: str | None, html: Path | None, csv_file: s
         listed = [dict(zip(("task", "key", "first", "second") if other else header, row, strict=True)) for row in rows]
         print_json({"run": runs[0].run.id, "html": str(html), "differences" if other else "tasks": listed})
     elif csv_file != "-":
-        tables = [Table(header, rows)] if other else [task_table(runs[0]), *metric_tables(runs[0])]
+        tables = [Table(header, rows)] if other else [task_table(runs[0]), *metric_tables(runs[0].tasks)]
         shown = [table(*each) or "The two runs do not differ." for each in tables]
         click.echo("\n\n".join([*shown, printable(f"Report: {html}")]))

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from itertools import starmap
 
 import click
 
@@ -9,12 +10,16 @@ from ...base.logs import tail
 from ...base.typed import unstructure
 from ...control.handle import RunHandle
 from ...protocol import Progress
+from ...report.results import metric_tables
 from ...rules.plan import Plan
 from ...store.costs import is_spent, money, total_cost
 from ...store.records import State, TaskStatus
 from .plan import plan_document
 from .text import clock, describe_task, notify, print_json, printable, say, show, table
 
+# The fields of a task's status that its JSON document has as they are.
+_OUTCOME_FIELDS = ("state", "cause", "detail", "diagnosis", "attempts", "metrics", "warnings")
+_USAGE_FIELDS = ("started", "finished", "seconds", "cost", "host_mib", "device_mib")
 _LAST_LINES = 15
 _MOST_FAILURES_SHOWN = 5
 # A task with more metrics than this has them in a table of results.
@@ -38,44 +43,27 @@ def print_summary(handle: RunHandle, *, as_json: bool) -> None:
     _explain_trouble(handle)
     if as_json:
         run = {"run": handle.run.id, "name": handle.run.record.name, "state": handle.state}
-        print_json(run | {"cost": total_cost(handle.statuses.values()), "tasks": _task_documents(handle)})
+        tasks = [_task_document(handle, task_id) for task_id in handle.statuses]
+        print_json(run | {"cost": total_cost(handle.statuses.values()), "tasks": tasks})
     else:
-        click.echo(
-            "\n\n".join(
-                filter(None, [_heading(handle), _task_table(handle), *_result_tables(handle), _artifacts(handle)])
-            )
-        )
+        large = ((task, status) for task, status in handle.tasks() if len(status.metrics) > _MOST_INLINE_METRICS)
+        parts = _heading(handle), _task_table(handle), *starmap(table, metric_tables(large)), _artifacts(handle)
+        click.echo("\n\n".join(filter(None, parts)))
 
 
-def _task_documents(handle: RunHandle) -> list[dict[str, object]]:
-    run = handle.run
-    return [
-        describe_task(run.tasks[task_id])
-        | {
-            "state": status.state,
-            "cause": status.cause,
-            "detail": status.detail,
-            "diagnosis": unstructure(status.diagnosis),
-            "attempts": status.attempts,
-            "output": status.output and str(run.output(status)),
-            "metrics": status.metrics,
-            "warnings": status.warnings,
-            "log": str(run.log(task_id)) if run.log(task_id).exists() else None,
-            "started": status.started,
-            "finished": status.finished,
-            "seconds": status.seconds,
-            "cost": status.cost,
-            "host_mib": status.host_mib,
-            "device_mib": status.device_mib,
-            "progress": unstructure(handle.progress(task_id)),
-            "target": status.plan and str(status.plan.target),
-            "cpu_fallback": bool(status.plan and status.plan.target.cpu_fallback),
-            "rewrites": status.plan.rewrites if status.plan else {},
-            "plans": (plans := _differing_plans(handle, task_id))
-            and {"submitted": plan_document(plans[0]), "actual": plan_document(plans[1])},
-        }
-        for task_id, status in handle.statuses.items()
-    ]
+def _task_document(handle: RunHandle, task_id: str) -> dict[str, object]:
+    run, status, plans = handle.run, handle.statuses[task_id], _differing_plans(handle, task_id)
+    return {
+        **describe_task(run.tasks[task_id]),
+        **{name: unstructure(getattr(status, name)) for name in (*_OUTCOME_FIELDS, *_USAGE_FIELDS)},
+        "output": status.output and str(run.output(status)),
+        "log": str(run.log(task_id)) if run.log(task_id).exists() else None,
+        "progress": unstructure(handle.progress(task_id)),
+        "target": status.plan and str(status.plan.target),
+        "cpu_fallback": bool(status.plan and status.plan.target.cpu_fallback),
+        "rewrites": status.plan.rewrites if status.plan else {},
+        "plans": plans and {"submitted": plan_document(plans[0]), "actual": plan_document(plans[1])},
+    }
 
 
 def _differing_plans(handle: RunHandle, task_id: str) -> tuple[Plan, Plan] | None:
@@ -104,27 +92,8 @@ def _task_table(handle: RunHandle) -> str:
             return f"{status.diagnosis.why} {status.diagnosis.fix}"
         return metrics or status.detail or describe_progress(handle.progress(task_id))
 
-    rows = (
-        (
-            printable(handle.run.tasks[task_id].label),
-            status.state,
-            status.cause,
-            elapsed(status),
-            result(task_id, status),
-        )
-        for task_id, status in handle.statuses.items()
-    )
+    rows = ((task.label, now.state, now.cause, elapsed(now), result(task.id, now)) for task, now in handle.tasks())
     return table(("task", "state", "cause", "time", "result"), rows)
-
-
-def _result_tables(handle: RunHandle) -> list[str]:
-    rows_by_metrics = defaultdict(list)
-    for task_id, status in handle.statuses.items():
-        if len(status.metrics) > _MOST_INLINE_METRICS:
-            rows_by_metrics[tuple(status.metrics)].append(
-                (printable(handle.run.tasks[task_id].label), *status.metrics.values())
-            )
-    return [table(("task", *names), rows) for names, rows in rows_by_metrics.items()]
 
 
 def _artifacts(handle: RunHandle) -> str:
@@ -147,22 +116,19 @@ def _explain_trouble(handle: RunHandle) -> None:
     for submitted, actual in dict.fromkeys((str(first.target), str(second.target)) for first, second in differing):
         if submitted != actual:
             notify(f"note: planned for {submitted}, and again for {actual}, which the job got.")
-    failed = [task_id for task_id, status in handle.statuses.items() if status.state == State.FAILED]
-    handle.backend.fetch_logs(handle.run, failed[:_MOST_FAILURES_SHOWN])
-    for task_id in failed[:_MOST_FAILURES_SHOWN]:
-        log = handle.run.log(task_id)
-        say(f"\n{printable(handle.run.tasks[task_id].label)} failed: {printable(str(handle.statuses[task_id].detail))}")
-        for line in tail(log, _LAST_LINES):
-            say(f"  | {printable(line)}")
-        if known := handle.statuses[task_id].diagnosis:
-            say(f"  Cause: {known.why}\n  Fix: {known.fix}")
-        if log.exists():
-            say(f"  Log: {log}")
+    run, failed = handle.run, [(task, status) for task, status in handle.tasks() if status.state == State.FAILED]
+    handle.backend.fetch_logs(run, [task.id for task, _ in failed[:_MOST_FAILURES_SHOWN]])
+    for task, status in failed[:_MOST_FAILURES_SHOWN]:
+        say("\n" + printable(f"{task.label} failed: {status.detail}"))
+        for line in tail(run.log(task.id), _LAST_LINES):
+            notify(f"  | {line}")
+        if status.diagnosis:
+            say(f"  Cause: {status.diagnosis.why}\n  Fix: {status.diagnosis.fix}")
+        if run.log(task.id).exists():
+            say(f"  Log: {run.log(task.id)}")
     if len(failed) > _MOST_FAILURES_SHOWN:
-        say(f"\n{len(failed) - _MOST_FAILURES_SHOWN} more failed. `launch logs {handle.run.id} TASK` shows each log.")
-    if handle.state == State.CANCELLED and is_spent(handle.run.record.max_cost, handle.statuses.values()):
-        say(
-            f"\nThe run reached its --max-cost. `launch resume {handle.run.id} --max-cost AMOUNT` goes on from there.\n"
-        )
+        say(f"\n{len(failed) - _MOST_FAILURES_SHOWN} more failed. `launch logs {run.id} TASK` shows each log.")
+    if handle.state == State.CANCELLED and is_spent(run.record.max_cost, handle.statuses.values()):
+        say(f"\nThe run reached its --max-cost. `launch resume {run.id} --max-cost AMOUNT` goes on from there.\n")
     elif handle.state in (State.FAILED, State.CANCELLED):
-        say(f"\nFinished tasks are kept. `launch resume {handle.run.id}` runs the rest.\n")
+        say(f"\nFinished tasks are kept. `launch resume {run.id}` runs the rest.\n")

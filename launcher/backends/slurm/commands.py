@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections.abc import Sequence
 
 from ...base.errors import Refusal
 from ...base.programs import ProbeError, ask

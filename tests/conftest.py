@@ -58,6 +58,7 @@ def pytest_collection_modifyitems(config, items):
         "test_check.py",
         "test_layouts.py",
         "test_install.py",
+        "test_tutorials.py",
     )
     items.sort(key=lambda item: item.path.name not in longest)
 

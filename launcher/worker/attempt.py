@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -58,11 +59,8 @@ class Attempt:
         if interruption is None:
             return None if child.returncode == 0 else explain_exit(child.returncode, self.log, log_start, oom_kills)
         at_end = _contents(self.folder)
-        return replace(
-            interruption,
-            has_checkpoint=at_end != before_stop,
-            is_pause=interruption.is_pause and at_end != at_start,
-        )
+        is_pause = interruption.is_pause and at_end != at_start
+        return replace(interruption, has_checkpoint=at_end != before_stop, is_pause=is_pause)
 
     def _wait(self, parent: Parent, pid: int) -> Failure | None:
         """Returns None when the child exits by itself, or else the reason why it has to be stopped."""
@@ -96,12 +94,8 @@ class Attempt:
 
 def _contents(folder: Path) -> set[tuple[str, int, int]]:
     """Each file's path, size and modification time, to tell whether the child has written anything."""
-    found = set()
-    for parent, _, names in os.walk(folder):
-        for path in (Path(parent, name) for name in names):
-            try:
-                stat = path.lstat()
-            except OSError:
-                continue
-            found.add((str(path), stat.st_size, stat.st_mtime_ns))
-    return found
+    files = set()
+    for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+        with suppress(OSError):
+            files.add((str(path), (status := path.lstat()).st_size, status.st_mtime_ns))
+    return files

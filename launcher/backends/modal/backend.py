@@ -38,7 +38,7 @@ class ModalBackend(Backend):
         super().__init__(name, settings)
         self._throttled = ThrottledPoll(Backoff(shortest=0.5, longest=5, share=0.02))
         self._has_asked = False
-        self._stores: dict[str, Store] = {}
+        self._volume: Store | None = None
         self._coordinator: str | None = None
         self._summary = Summary(submission="")
         self._has_cancelled = False
@@ -47,9 +47,8 @@ class ModalBackend(Backend):
         _require_client()
         from .transfer import Store
 
-        if run.id not in self._stores:
-            self._stores[run.id] = Store(self.settings, run.home)
-        return self._stores[run.id]
+        self._volume = self._volume or Store(self.settings, run.home)
+        return self._volume
 
     def inherited(self) -> Mapping[str, str]:
         return {}

@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
-from pathlib import Path
 
 from ...base.errors import Refusal
 from ...base.files import write_json
@@ -121,7 +120,7 @@ class SlurmBackend(Backend):
         array_of = {task.id: array for array in arrays for task in array.tasks}
         array_ids: dict[Array, str] = {}
         job_ids: dict[str, str] = {}
-        folder: Path = run.folder / "slurm"
+        folder = run.folder / "slurm"
         for array in arrays:
             after, task_ids = dependency(array, array_of, array_ids), [task.id for task in array.tasks]
             given = parameters(array, self._place(array.resources), self.settings, run.folder, after)

@@ -22,10 +22,9 @@ def doctor(request: CommandRequest, as_json: bool) -> int:
     with command_options(request) as options:
         findings = list(examine(options, request.gpu, os.environ))
     is_ok = all(finding.verdict != Verdict.PROBLEM for finding in findings)
+    rows = ((finding.check, finding.verdict, finding.detail) for finding in findings)
     if as_json:
         print_json({"ok": is_ok, "checks": unstructure(findings)})
     else:
-        click.echo(
-            table(("check", "verdict", "detail"), ((each.check, each.verdict, each.detail) for each in findings))
-        )
+        click.echo(table(("check", "verdict", "detail"), rows))
     return 0 if is_ok else 1

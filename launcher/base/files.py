@@ -1,6 +1,7 @@
 """Atomic writes and file locks. All of the launcher's stored state relies on these two."""
 
 import fcntl
+import glob
 import json
 import os
 from pathlib import Path
@@ -29,6 +30,14 @@ def write_text(path: Path, text: str) -> None:
     except OSError as error:
         partial.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def expand_glob(pattern: str, directory: Path) -> list[str]:
+    """The absolute paths that a path or a glob stands for, in order of name. `**` spans folders."""
+    pattern = os.path.expanduser(pattern)  # noqa: PTH111 (this one never raises)
+    if pattern and os.path.exists(directory / pattern):  # noqa: PTH110 (nor does this)
+        return [str(directory / pattern)]
+    return sorted(str(directory / name) for name in glob.glob(pattern, root_dir=directory, recursive=True))  # noqa: PTH207
 
 
 def flush_folder(folder: Path) -> None:

@@ -125,7 +125,7 @@ class _Builder:
         if id(task.options) not in self._option_texts:
             self._option_texts[id(task.options)] = json.dumps(unstructure(task.options), sort_keys=True)
         settings = task.settings and json.dumps(task.settings, sort_keys=True)
-        work = (task.step, task.lane, settings, task.command, task.cache, task.files)
+        work = (task.step, task.lane, settings, task.command, task.cache, task.files, task.code)
         return repr((work, step.shards, step.reads, step.follows)) + self._option_texts[id(task.options)]
 
     def tasks(self) -> tuple[Task, ...]:
@@ -171,6 +171,7 @@ def _expand_shards(node: _Node) -> list[Task]:
         id=node.id,
         point=node.point,
         needs=tuple(other.id for other in node.predecessors.values()),
+        follows=tuple(node.predecessors[name].id for name in step.follows),
         inputs={name: node.predecessors[name].id for name in step.reads},
     )
     if step.shards == 1:

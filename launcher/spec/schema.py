@@ -84,8 +84,15 @@ class Task:
     cache: bool = False
     # The files and folders whose contents are part of the cache key.
     files: tuple[str, ...] = ()
-    # The ids of all the tasks that must finish first.
+    # The globs among the step's `inputs`. What they matched is in `files`.
+    input_globs: tuple[str, ...] = ()
+    # The paths and globs of a command's code, or None for the project's.
+    code: tuple[str, ...] | None = None
+    # The names of the lane's settings that change only speed or memory, and so are no part of the cache key.
+    speed_settings: tuple[str, ...] = ()
+    # The ids of all the tasks that must finish first, and of those among them that the step's `needs` lists.
     needs: tuple[str, ...] = ()
+    follows: tuple[str, ...] = ()
     # The ids of the tasks whose output this one reads, by step name.
     inputs: dict[str, str] = field(default_factory=dict)
     shard: Shard | None = None

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 
 from ..base.errors import BadValue, Key, LaunchError, suggest
+from ..base.files import expand_glob
 from ..base.typed import OUTPUT_PREFIX, Plain, structure, typed_fields, unstructure
 from ..hardware.probes.masks import MASKS
 from ..hardware.target import GpuRequest
@@ -37,7 +38,8 @@ class _StepKeys:
     lane: str | None = None
     command: tuple[str, ...] | None = None
     needs: tuple[str, ...] = ()
-    inputs: tuple[Path, ...] = ()
+    inputs: tuple[str, ...] = ()
+    code: tuple[str, ...] | None = None
     shards: int = setting("", 1, minimum=1, maximum=10_000)
     cache: bool | None = None
 
@@ -114,6 +116,7 @@ def parse_step(
         task, settings = _lane_task(task, keys, raw_step.get("with"), key)
     else:
         task, settings = _command_task(task, keys, raw_step, key), None
+    task = _with_inputs(task, keys.inputs, (*key, "inputs"))
     parts = {"with": raw_step.get("with"), "command": task.command, "env": task.options.env}
     edges = {part: referenced_steps(value) for part, value in parts.items()}
     edges |= {"inputs": referenced_steps(raw_step.get("inputs")), "needs": list(keys.needs)}
@@ -185,6 +188,8 @@ def _lane_task(task: Task, keys: _StepKeys, raw_settings: Plain, key: Key) -> tu
         raise BadValue((*key, "lane"), str(error)) from None
     if keys.shards > 1 and lane.merge is None:
         raise BadValue((*key, "shards"), f"the lane {name} cannot be sharded. Remove this key.")
+    if keys.code is not None:
+        raise BadValue((*key, "code"), "only a command takes `code`. A lane's code is found from its imports.")
     resources = task.options.resources
     if resources.nodes > 1 and not lane.spans_nodes:
         task = replace(task, options=replace(task.options, resources=resources.on_one_node()))
@@ -194,7 +199,7 @@ def _lane_task(task: Task, keys: _StepKeys, raw_settings: Plain, key: Key) -> tu
     lane_versions(name)
     with _locating_lane_errors(key):
         settings = lane.prepare(settings) if lane.prepare else settings
-    files = _files([*_paths(settings), *keys.inputs])
+    files = _files(_paths(settings))
     task = replace(task, lane=name, settings=unstructure(settings), files=files, cache=keys.cache is not False)
     return task, settings
 
@@ -208,10 +213,25 @@ def _command_task(task: Task, keys: _StepKeys, raw_step: Mapping[str, Plain], ke
     scripts += [program for program in command[:1] if "/" in program]
     # Unlike `Path.is_file`, this does not raise for an argument that is too long to be a file's name.
     paths = [Path(script).absolute() for script in scripts if keys.cache and os.path.isfile(script)]  # noqa: PTH113
-    return replace(task, command=command, files=_files([*paths, *keys.inputs]), cache=bool(keys.cache))
+    return replace(task, command=command, files=_files(paths), code=keys.code, cache=bool(keys.cache))
 
 
-def _files(paths: list[Path]) -> tuple[str, ...]:
+def _with_inputs(task: Task, inputs: Sequence[str], key: Key) -> Task:
+    """Adds the files and folders that the step's `inputs` name, or match as globs."""
+    files, globs = dict.fromkeys(task.files), []
+    for index, pattern in enumerate(inputs):
+        if pattern.startswith(OUTPUT_PREFIX):
+            continue
+        if not (matches := expand_glob(pattern, Path.cwd())):
+            problem = f"there is no file or folder {pattern!r}. A relative path or glob starts from {Path.cwd()}."
+            raise BadValue((*key, str(index)), problem)
+        files |= dict.fromkeys(matches)
+        if matches != [str(Path(pattern).expanduser().absolute())]:
+            globs.append(pattern)
+    return replace(task, files=tuple(files), input_globs=tuple(globs)) if inputs else task
+
+
+def _files(paths: Iterable[Path]) -> tuple[str, ...]:
     """The distinct paths that exist already, leaving out references to other steps' outputs."""
     return tuple(dict.fromkeys(str(path) for path in paths if not str(path).startswith(OUTPUT_PREFIX)))
 

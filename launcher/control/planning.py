@@ -1,7 +1,5 @@
 """From a spec to tasks, and from each task to its plan and to its output in the cache, if it has one."""
 
-import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,7 +7,6 @@ from pathlib import Path
 
 from ..backends import Backend
 from ..base.errors import BadValue, Refusal
-from ..base.typed import unstructure
 from ..hardware.target import GpuRequest, UnknownCard, catalog_target
 from ..rules.custom import with_site_rules
 from ..rules.here import check_flags, plan_here, task_software
@@ -25,9 +22,7 @@ from ..store.digests import Digests
 from ..store.home import Home
 from ..store.records import TaskStatus
 from .requests import JobRequest, blame_card
-
-# A shorter value is likely to be in a spec by chance.
-_SHORTEST_SECRET = 6
+from .secrets import refuse_written_secrets
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,7 @@ def plan_spec(request: JobRequest, backend: Backend, gpu: GpuRequest | None, *, 
         replace(task, options=changed[key]) if (key := id(task.options)) in changed else task for task in job.tasks
     ]
     with document.locating_errors():
-        _refuse_written_secrets(tasks)
+        refuse_written_secrets(tasks)
         home = Home.find() if backend.shares_files and to_run else None
         planned = plan_tasks(tasks, backend, home, str(Path.cwd()), {}, gpu, to_run=to_run)
     return PlannedJob(job.name, planned, backend, gpu)
@@ -132,14 +127,3 @@ def _blaming_step(task: Task, gpu_flag: GpuRequest | None) -> Iterator[None]:
         raise blame_card(error, gpu_flag, ("steps", task.step)) from None
     except BadValue as error:
         raise BadValue(("steps", task.step, *error.key), error.problem) from None
-
-
-def _refuse_written_secrets(tasks: Sequence[Task]) -> None:
-    values = {name: os.environ.get(name, "") for task in tasks for name in task.options.secrets}
-    for name, value in values.items():
-        for task in tasks if len(value) >= _SHORTEST_SECRET else ():
-            if json.dumps(value)[1:-1] in json.dumps(unstructure(task)):
-                raise BadValue(
-                    ("steps", task.step),
-                    f"this step holds the value of the secret {name}, which would be recorded. Let it read ${name}.",
-                )

@@ -1,8 +1,6 @@
 """The content cache: what makes two tasks the same, and what a finished output holds."""
 
 import importlib
-import json
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +8,12 @@ from pathlib import Path
 from ..base.errors import LaunchError
 from ..base.typed import unstructure
 from ..plugins import LANES, installed, lane_versions
-from ..protocol import METRICS_FILE, WARNINGS_FILE
 from ..rules.plan import Plan
 from ..rules.rule import ALLOCATOR
 from ..spec.schema import Task, fill_outputs, map_text
 from .digests import Digests, digest_of
 from .home import Home
+from .metrics import with_output
 from .records import State, TaskStatus
 from .runs import Run
 
@@ -65,23 +63,3 @@ def code_digest(lane: str, digests: Digests) -> str:
 def lookup(home: Home, key: str, status: TaskStatus) -> TaskStatus | None:
     folder = home.cache / key
     return with_output(replace(status, state=State.CACHED, key=key), home, folder) if folder.is_dir() else None
-
-
-def with_output(status: TaskStatus, home: Home, folder: Path) -> TaskStatus:
-    """The status with this output, and with the metrics and warnings that the child left in it."""
-    metrics: dict[str, object] = {}
-    warnings = []
-    if (folder / WARNINGS_FILE).is_file():
-        warnings = (folder / WARNINGS_FILE).read_text(errors="replace").splitlines()
-    if (folder / METRICS_FILE).is_file():
-        try:
-            # JSON has no NaN or infinity, so those stay text.
-            metrics = {**json.loads((folder / METRICS_FILE).read_bytes(), parse_constant=str, parse_float=_finite)}
-        except (ValueError, TypeError):
-            warnings.append(f"{folder / METRICS_FILE} is not a JSON object, so no metrics are shown.")
-    output = str(folder.relative_to(home.path))
-    return replace(status, output=output, metrics=metrics, warnings=tuple(dict.fromkeys(warnings)))
-
-
-def _finite(text: str) -> float | str:
-    return float(text) if math.isfinite(float(text)) else text

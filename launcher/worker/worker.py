@@ -16,6 +16,7 @@ from ..protocol import Usage
 from ..rules.here import raise_refusals
 from ..rules.plan import Plan
 from ..store import cache
+from ..store.metrics import with_output
 from ..store.readiness import Readiness
 from ..store.records import Cause, State, TaskStatus
 from ..store.runs import Run
@@ -121,7 +122,7 @@ class Worker:
                 if key:
                     flush_folder(partial)
                 partial.rename(final)
-        self._status = cache.with_output(replace(self._status, state=State.SUCCEEDED, key=key), home, final)
+        self._status = with_output(replace(self._status, state=State.SUCCEEDED, key=key), home, final)
         return None
 
     def _wait_for(self, path: Path) -> AbstractContextManager[object] | None:

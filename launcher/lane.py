@@ -53,9 +53,21 @@ class Unknowable(Exception):
     """Raised by a rehearsal that cannot know its shapes yet. The step is reported as not checked, with this reason."""
 
 
-def setting(help: str, default: object = MISSING, *, minimum: float | None = None, maximum: float | None = None) -> Any:
-    """A field of a settings dataclass, with the text that `launch lanes` shows and inclusive bounds."""
-    return field(default=default, metadata={"help": help, "minimum": minimum, "maximum": maximum})
+def setting(
+    help: str,
+    default: object = MISSING,
+    *,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    affects_result: bool = True,
+) -> Any:
+    """A field of a settings dataclass, with the text that `launch lanes` shows and inclusive bounds.
+
+    Pass `affects_result=False` for a setting that changes only speed or memory. Like the settings of a `ladder`, it is
+    left out of the cache key, so the lane must be able to resume work that was begun with another value.
+    """
+    metadata = {"help": help, "minimum": minimum, "maximum": maximum, "affects_result": affects_result}
+    return field(default=default, metadata=metadata)
 
 
 def halvings(size: int) -> list[int]:

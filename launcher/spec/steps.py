@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from ..base.files import expand_glob
 from ..base.typed import OUTPUT_PREFIX, Plain, structure, typed_fields, unstructure
 from ..hardware.probes.masks import MASKS
 from ..hardware.target import GpuRequest
-from ..lane import LaneError, setting
+from ..lane import Lane, LaneError, setting
 from ..plugins import lane_versions, load_lane
 from .schema import Options, Parallel, Task, referenced_steps
 
@@ -201,7 +201,21 @@ def _lane_task(task: Task, keys: _StepKeys, raw_settings: Plain, key: Key) -> tu
         settings = lane.prepare(settings) if lane.prepare else settings
     files = _files(_paths(settings))
     task = replace(task, lane=name, settings=unstructure(settings), files=files, cache=keys.cache is not False)
-    return task, settings
+    return replace(task, speed_settings=_speed_settings(lane, settings)), settings
+
+
+def _speed_settings[Settings](lane: Lane[Settings], settings: Settings) -> tuple[str, ...]:
+    """The names of the settings that change only speed or memory: those so marked, and those of the ladder."""
+    on_ladder: Collection[str] = ()
+    # A ladder may read an earlier step's output, which does not exist yet. Its settings then stay in the cache key,
+    # which is safe. A ladder that is really broken fails again in the task, and is reported there.
+    with suppress(Exception):
+        on_ladder = lane.ladder(settings) if lane.ladder else ()
+    return tuple(
+        name
+        for name, (field, _) in typed_fields(lane.settings).items()
+        if name in on_ladder or not field.metadata.get("affects_result", True)
+    )
 
 
 def _command_task(task: Task, keys: _StepKeys, raw_step: Mapping[str, Plain], key: Key) -> Task:

@@ -21,7 +21,9 @@ class Settings:
     widest_output: int | None = setting("a matrix with more outputs gets no output factor", None, minimum=0)
     batch_size: int = setting("sequences in a batch; it changes memory and speed only", 4, minimum=1)
     layer_groups: Literal["auto"] | int = setting("sketch the layers in this many rounds, to save memory", 1, minimum=1)
-    checkpoint_seconds: float = setting("time between checkpoints; a task told to stop also saves one", 300, minimum=0)
+    checkpoint_seconds: float = setting(
+        "time between checkpoints; a task told to stop also saves one", 300, minimum=0, affects_result=False
+    )
     seed: int = setting("for the random labels", 0, minimum=0, maximum=2**31 - 1)
 
     @property

@@ -27,7 +27,9 @@ class Settings:
     scale_learning_rate: float = setting("the peak rate for scales, as a share of each scale", 0.0003, minimum=0)
     zero_point_learning_rate: float = setting("the peak rate for zero points, in quantization steps", 0.001, minimum=0)
     norm_learning_rate: float = setting("the peak rate for norm gains, as a share of each gain", 0.0003, minimum=0)
-    checkpoint_seconds: float = setting("time between checkpoints; a task told to stop also saves one", 300, minimum=0)
+    checkpoint_seconds: float = setting(
+        "time between checkpoints; a task told to stop also saves one", 300, minimum=0, affects_result=False
+    )
     seed: int = setting("for the order of the data and the master weights' start", 0, minimum=0, maximum=2**31 - 1)
 
     @property

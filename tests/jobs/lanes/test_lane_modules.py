@@ -1,5 +1,6 @@
 """What the launcher sees of the lanes, and what importing their code does to a fresh process."""
 
+import json
 import subprocess
 import sys
 
@@ -7,6 +8,9 @@ import pytest
 from workspaces import ROOT
 
 from launcher.plugins import load_lane
+from launcher.spec.document import Document
+from launcher.spec.graph import build_job
+from launcher.spec.steps import Flags
 
 ARTIFACTS = {
     "model.import": "model",
@@ -68,3 +72,20 @@ print(jax.config.jax_numpy_dtype_promotion)
 """
     first, *_, promotion = printed(program)
     assert first == "lalamo" and promotion.lower().endswith("standard")
+
+
+def test_the_settings_that_change_only_speed_or_memory(tiny_folder, tmp_path):
+    needed = {"eval": {"original": str(tiny_folder)}, "qad.train": {"data": str(tmp_path)}}
+    steps = {
+        name.replace(".", "_"): {"lane": name, "with": {"model": str(tiny_folder), **needed.get(name, {})}}
+        for name in ARTIFACTS
+    }
+    (tmp_path / "spec.yaml").write_text(json.dumps({"steps": steps}))
+    assert {task.lane: task.speed_settings for task in build_job(Document(tmp_path / "spec.yaml"), Flags()).tasks} == {
+        "model.import": (),
+        "yaqa.calibrate": ("batch_size", "layer_groups", "checkpoint_seconds"),
+        "quantize": ("batch_size",),
+        "qad.dataset": ("batch_size",),
+        "qad.train": ("microbatch_size", "checkpoint_seconds"),
+        "eval": ("batch_size",),
+    }

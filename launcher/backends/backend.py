@@ -81,6 +81,10 @@ class Backend(ABC):
     def cancel(self, run: Run) -> None:
         """Asks for the run to stop, and does not wait for that."""
 
+    def has_strays(self, run: Run) -> bool:
+        """For a run that has ended, whether it left processes behind. `cancel` is to end those too."""
+        return False
+
     def fetch_logs(self, run: Run, task_ids: Collection[str]) -> None:  # noqa: B027 (most backends share files)
         """Brings these logs up to date in the state folder."""
 

@@ -6,7 +6,9 @@ from typing import IO
 
 from ..base.errors import LaunchError
 from ..base.files import try_lock
+from ..store.notices import reserve_notices
 from ..store.runs import Run
+from ..store.spending import forget_spending
 
 _CLAIM_TRIES = 20
 
@@ -16,10 +18,16 @@ def _lock_path(run: Run) -> Path:
 
 
 def claim(run: Run) -> IO[bytes]:
-    """Locks the run until the returned file is closed. Raises if the run is claimed already."""
+    """Locks the run for a submission, until the returned file is closed. Raises if the run is claimed already."""
     # `is_claimed` holds the lock for an instant, so one refusal proves nothing.
     for _ in range(_CLAIM_TRIES):
         if lock := try_lock(_lock_path(run)):
+            try:
+                reserve_notices(run)
+                forget_spending(run)
+            except OSError:
+                lock.close()
+                raise
             return lock
         time.sleep(0.02)
     raise still_running(run)

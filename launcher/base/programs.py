@@ -1,12 +1,13 @@
 """Running a vendor's tool, such as nvidia-smi, which may be broken or may hang inside the driver."""
 
+import ctypes
 import os
 import signal
 import subprocess
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import IO
 
 from .errors import Refusal
 
@@ -38,6 +39,14 @@ class Answer:
         return self.stdout
 
 
+def _file_in_memory() -> IO[str]:
+    """It is on no disk, so `cancel` can ask Slurm when every disk is full. Not every Python has `os.memfd_create`."""
+    close_on_exec = 1
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"output", close_on_exec)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "w+", errors="replace")
+
+
 def ask(command: Sequence[str], environment: Mapping[str, str], timeout: float, name: str | None = None) -> Answer:
     """Runs a tool and returns its answer. `name` is what error messages call it.
 
@@ -45,7 +54,7 @@ def ask(command: Sequence[str], environment: Mapping[str, str], timeout: float, 
     timeout it is killed and given only a second to end.
     """
     name = name or command[0]
-    with tempfile.TemporaryFile("w+", errors="replace") as out, tempfile.TemporaryFile("w+", errors="replace") as err:
+    with _file_in_memory() as out, _file_in_memory() as err:
         try:
             process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=err, process_group=0

@@ -7,10 +7,11 @@ from contextlib import ExitStack
 import click
 
 from ..control.handle import RunHandle
+from ..control.strays import end_strays
 from ..store.records import State
 from .render.progress import open_display
 from .render.summary import print_summary
-from .render.text import say
+from .render.text import notify, say
 
 
 class StopSignals(ExitStack):
@@ -53,6 +54,8 @@ def follow(handle: RunHandle, stops: StopSignals, *, as_json: bool) -> int:
         if stops.ask_to_cancel(handle):
             handle.request_cancel()
         raise
+    if not handle.is_active and handle.state != State.SUCCEEDED:
+        end_strays([handle.run], notify)
     print_summary(handle, as_json=as_json)
     return 0 if handle.state == State.SUCCEEDED else 128 + stops.received[0] if stops.received else 1
 

@@ -11,6 +11,7 @@ from ..store.home import Home
 from ..store.runs import Run, run_ids
 from .handle import RunHandle
 from .requests import Notify
+from .strays import end_strays
 
 
 def collect_garbage(
@@ -30,6 +31,7 @@ def collect_garbage(
             for other, reader in readers.items():
                 notify(f"note: run {other} stays, since run {reader} reads its files.")
             kept |= readers.keys()
+        end_strays([] if dry_run else [Run(home, run_id) for run_id in unwanted - kept], notify)
         return list(collector.collect(kept, active, before))
 
 

@@ -1,6 +1,8 @@
 """A handle on a run: its statuses as they stand now, and waiting for it, cancelling it and fetching its outputs."""
 
 import shutil
+import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,11 +18,17 @@ from ..lane import Display
 from ..plugins import load_lane
 from ..protocol import Progress
 from ..spec.schema import Task
+from ..store.changes import Changes
 from ..store.home import Home
+from ..store.notices import failed_on_full_disk
 from ..store.readiness import Readiness
 from ..store.records import Cause, State, TaskStatus
 from ..store.runs import Run, overall_state
 from .requests import Notify
+
+# How many tasks each refresh reads in turn, in case the note of a change was lost.
+_READ_IN_TURN = 4
+_SECONDS_BETWEEN_REMINDERS = 30
 
 
 class RunHandle:
@@ -32,11 +40,20 @@ class RunHandle:
         # Whether any process or queued job may still change them.
         self.is_active = True
         self._notify = notify
-        self._unfinished = dict.fromkeys(run.tasks)
+        self._has_cancelled = False
+        self._start_watching()
         self._readiness = Readiness(lambda task_id: self.statuses[task_id].state)
         self._backend_problem: str | None = None
         self._displays: dict[str | None, Display] = {None: Display()}
         self.refresh()
+
+    def _start_watching(self) -> None:
+        # By task id, the task's place in the run, where it comes after those that it needs.
+        self._unfinished = {task_id: place for place, task_id in enumerate(self.run.tasks)}
+        self._running: dict[str, None] = {}
+        self._turns = deque(self._unfinished)
+        self._changes = Changes(self.run.folder)
+        self._activity: Activity | None = None
 
     @classmethod
     def open(cls, run_id: str | None, notify: Notify) -> Self:
@@ -48,15 +65,18 @@ class RunHandle:
         return overall_state(self.statuses.values())
 
     def refresh(self) -> list[str]:
-        """Reads the statuses that can still change, and returns the ids of the tasks whose state or attempt did."""
+        """Reads the statuses that may have changed, and returns the ids of the tasks whose state or attempt did."""
         # The backend is asked first: if nothing is active by then, the statuses that are read next are final.
         activity = self.backend.poll(self.run, self._unfinished)
         self.is_active = activity.is_active
         if activity.problem and activity.problem != self._backend_problem:
             self._notify(f"warning: the statuses may be stale: {activity.problem}")
         self._backend_problem = activity.problem
-        started, changed = self.run.touched_tasks(), []
-        for task_id in list(self._unfinished):
+        reads_all = self._activity is None or not self.is_active
+        to_read = list(self._unfinished) if reads_all else self._may_have_changed(activity)
+        started, changed = self.run.touched_tasks() if reads_all else self.run.tasks, []
+        self._activity = activity
+        for task_id in to_read:
             status = self.run.status(task_id) if task_id in started else TaskStatus()
             if status.state.is_active:
                 status = self._corrected(task_id, status, activity)
@@ -65,16 +85,36 @@ class RunHandle:
             self.statuses[task_id] = status
             if not status.state.is_active:
                 del self._unfinished[task_id]
+            if status.state == State.RUNNING:
+                self._running[task_id] = None
+            else:
+                self._running.pop(task_id, None)
         return changed
+
+    def _may_have_changed(self, activity: Activity) -> list[str]:
+        """It takes no longer for a large run than for a small one, unless the scheduler has news of many tasks."""
+        found = {*self._running, *self._changes.take()}
+        if self._activity is not None and activity is not self._activity:
+            found.update(
+                activity.ended, (task_id for task_id, _ in activity.waiting.items() ^ self._activity.waiting.items())
+            )
+        for _ in range(min(_READ_IN_TURN, len(self._unfinished))):
+            while (task_id := self._turns.popleft()) not in self._unfinished:
+                pass
+            self._turns.append(task_id)
+            found.add(task_id)
+        return sorted(filter(self._unfinished.__contains__, found), key=self._unfinished.__getitem__)
 
     def _corrected(self, task_id: str, status: TaskStatus, activity: Activity) -> TaskStatus:
         """A stored status stays pending or running if its worker is gone, so the backend has to say what happened."""
         if self.is_active and task_id not in activity.ended:
             return replace(status, detail=activity.waiting.get(task_id, status.detail))
-        if self.run.cancel_request.exists():
+        if self._has_cancelled or self.run.cancel_request.exists():
             return replace(status, state=State.CANCELLED, cause=None, detail=None)
         if skipped := self._readiness.skipped(self.run.tasks[task_id], status, can_wait=False):
             return skipped
+        if failed := failed_on_full_disk(self.run, status):
+            return failed
         if task_id not in activity.ended and status.state == State.PENDING:
             return replace(status, state=State.SKIPPED, detail="the run's supervisor is gone")
         cause, detail = activity.ended.get(task_id, (Cause.LOST, "its worker is gone"))
@@ -91,18 +131,37 @@ class RunHandle:
     def request_cancel(self) -> None:
         """Does not wait. Call it again at each refresh, since a submission under way puts a cancel off."""
         self.backend.cancel(self.run)
+        self._has_cancelled = True
 
-    def cancel(self) -> None:
-        """Stops the run, and waits until all its processes have ended."""
+    def cancel(self) -> bool:
+        """Stops the run, and waits until all its processes have ended. Returns whether it had any."""
+        if not self.is_active:
+            if not self.backend.has_strays(self.run):
+                return False
+            # Its tasks were taken for lost, and are read again as cancelled.
+            self._start_watching()
+        self.request_cancel()
+        remind_at = time.monotonic() + 1
         for _ in self.watch():
-            if self.is_active:
-                self.request_cancel()
+            if not self.is_active:
+                break
+            self.request_cancel()
+            if time.monotonic() >= remind_at:
+                self._notify(
+                    f"Waiting for run {self.run.id} to stop. Its tasks have resources.grace to save their work."
+                )
+                remind_at += _SECONDS_BETWEEN_REMINDERS
+        return True
 
     def tasks(self) -> list[tuple[Task, TaskStatus]]:
         return [(task, self.statuses[task.id]) for task in self.run.record.tasks]
 
     def running(self) -> list[str]:
-        return [task_id for task_id in self._unfinished if self.statuses[task_id].state == State.RUNNING]
+        return list(self._running)
+
+    @property
+    def ended_count(self) -> int:
+        return len(self.statuses) - len(self._unfinished)
 
     def progress(self, task_id: str) -> Progress | None:
         with suppress(FileNotFoundError, ValueError):

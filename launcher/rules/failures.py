@@ -1,6 +1,7 @@
 """Recognizes known errors in a job's log, and gives the cause and the fix of each."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,17 +22,29 @@ OUT_OF_MEMORY = Diagnosis(
 OUT_OF_HOST_MEMORY = Diagnosis(
     "out-of-host-memory", "The host ran out of memory.", "Raise resources.memory, or use a smaller batch."
 )
+DISK_FULL = Diagnosis(
+    "disk-full", "The disk is full.", "Free some space, as with `launch gc`, and then run `launch resume`."
+)
+NO_INODES = Diagnosis(
+    "disk-full",
+    "The disk is full: it has no inodes left for new files.",
+    "Remove some files, as with `launch gc`, and then run `launch resume`.",
+)
+OVER_QUOTA = Diagnosis(
+    "disk-full",
+    "Your quota on the disk is full.",
+    "Free some space, as with `launch gc`, or have the quota raised. Then run `launch resume`.",
+)
 
-# Keyed by regular expression. The first match wins, so list a root cause before the errors that it leads to.
+# Keyed by regular expression. Of two that match in one line the first wins, so list the more specific one first.
 KNOWN: dict[str, Diagnosis] = {
     r"launch: error: cannot apply": Diagnosis(
         "rewrite",
         "A rewrite's target is missing in the installed library.",
         "Install the version that the message names, or put the rule in rules.disable.",
     ),
-    r"No space left on device|Disk quota exceeded": Diagnosis(
-        "disk-full", "The disk is full.", "Free some space, as with `launch gc`, and then run `launch resume`."
-    ),
+    r"No space left on device": DISK_FULL,
+    r"Disk quota exceeded": OVER_QUOTA,
     r"ALG_DOT_BF16_BF16_F32": Diagnosis(
         "bf16-algorithm",
         "The card has no bfloat16 matmul.",
@@ -141,18 +154,55 @@ KNOWN: dict[str, Diagnosis] = {
 
 # Errors that only say that a subprocess failed. The real error is earlier in the log.
 _SUBPROCESS_FAILED = re.compile(r"ChildFailedError|CalledProcessError|ProcessExitedException")
+# Chained exceptions ("During handling of the above exception...") count as one traceback.
+_TRACEBACK = re.compile(r"(?<!occurred:\n\n)(?<!exception:\n\n)Traceback \(most recent call last\)")
+# How Python, XLA, PyTorch and most loggers begin a warning.
+_WARNING = re.compile(r"Warning:|(?i:\bwarn(ing)?\b)|\bW\d{4} |: W |\[W\d* ")
+# JAX logs these and goes on without the GPU, so they explain whatever fails later. A cause comes before its effect.
+_NO_GPU = ("old-driver", "library-path", "memory-fraction", "rocm-allocator", "rocm-masks", "cpu-fallback")
+
+
+@dataclass(frozen=True)
+class _Mention:
+    diagnosis: Diagnosis
+    line: int
+    is_warning: bool
+    # It is in or after the traceback that ended the program, or there is no such traceback.
+    is_in_ending: bool
+
+
+def _mentions(text: str, ending: int) -> list[_Mention]:
+    """The latest come first."""
+    newlines, found = [match.start() for match in re.finditer("\n", text)], []
+    for pattern, diagnosis in KNOWN.items():
+        for match in re.finditer(pattern, text):
+            line = bisect_left(newlines, match.end())
+            is_warning = bool(_WARNING.search(text, newlines[line - 1] if line else 0, match.end()))
+            found.append(_Mention(diagnosis, line, is_warning, match.end() > ending))
+    return sorted(found, key=lambda mention: -mention.line)
 
 
 def diagnose(lines: Sequence[str]) -> Diagnosis | None:
-    """The first known error in the last lines of a log, if any.
+    """The known error in the last lines of a log that is the likeliest to have ended the program, if any.
 
-    Programs often catch an out-of-memory error and go on, so one counts only if it is in the last traceback.
+    That is the last one in the last traceback. Anything earlier, and any warning, is something that it survived.
     """
     text = "\n".join(lines)
-    # Chained exceptions ("During handling of the above exception...") count as one traceback.
-    errors = re.split(r"(?<!occurred:\n\n)(?<!exception:\n\n)Traceback \(most recent call last\)", text)
-    last = text if len(errors) == 1 or _SUBPROCESS_FAILED.search(errors[-1]) else errors[-1]
-    for pattern, diagnosis in KNOWN.items():
-        if re.search(pattern, last if diagnosis in (OUT_OF_MEMORY, OUT_OF_HOST_MEMORY) else text):
-            return diagnosis
-    return None
+    tracebacks = [match.start() for match in _TRACEBACK.finditer(text)]
+    has_ending = bool(tracebacks) and not _SUBPROCESS_FAILED.search(text, tracebacks[-1])
+    mentions = _mentions(text, tracebacks[-1] if has_ending else 0)
+    errors = [mention for mention in mentions if not mention.is_warning]
+    fatal = [mention.diagnosis for mention in errors if mention.is_in_ending]
+    if fatal and fatal[0].id != "cpu-fallback":
+        return fatal[0]
+    # A library may log an error and then raise a vaguer one. But programs often catch running out of memory.
+    hints = [
+        *sorted((each.diagnosis for each in mentions if each.diagnosis.id in _NO_GPU), key=_cause_before_effect),
+        *(each.diagnosis for each in errors if each.diagnosis not in (OUT_OF_MEMORY, OUT_OF_HOST_MEMORY)),
+        *(each.diagnosis for each in mentions if not tracebacks),
+    ]
+    return next(iter(hints), None)
+
+
+def _cause_before_effect(diagnosis: Diagnosis) -> int:
+    return _NO_GPU.index(diagnosis.id)

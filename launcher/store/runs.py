@@ -17,6 +17,7 @@ from ..base.files import write_json, write_text
 from ..base.typed import structure, unstructure
 from ..rules.plan import Plan
 from ..spec.schema import Task, map_text
+from .changes import note_change
 from .home import Home
 from .records import FORMAT, Cause, RunRecord, State, TaskStatus
 
@@ -195,7 +196,7 @@ class Run:
             return TaskStatus(state=State.FAILED, cause=Cause.LOST, detail=f"{path} is damaged")
 
     def cost_so_far(self) -> float:
-        """Every worker of a run with a budget asks this often, so the statuses are not validated."""
+        """The sum over all statuses, which for speed are not validated."""
         total = 0.0
         for path in (self.folder / "tasks").glob(f"*/{_STATUS}"):
             with suppress(OSError, ValueError):
@@ -205,6 +206,7 @@ class Run:
     def set_status(self, task_id: str, status: TaskStatus) -> None:
         self.task_folder(task_id).mkdir(exist_ok=True)
         write_json(self.task_folder(task_id) / _STATUS, status)
+        note_change(self.folder, task_id)
 
 
 def _read[Record](kind: type[Record], path: Path) -> Record:

@@ -4,13 +4,13 @@ import math
 import os
 import signal
 import time
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..spec.schema import Resources
 from ..store.records import Cause
-from .causes import Failure, explain_exit, kernel_oom_kills
+from .causes import Failure, explain_exit, full_disk, kernel_oom_kills
+from .checkpoints import CheckpointWatch, saved_files
 from .invocation import Invocation, start_child
 from .meter import OVER_BUDGET, Meter
 from .processes import Parent
@@ -43,7 +43,7 @@ class Attempt:
 
     def supervise(self, parent: Parent) -> Failure | None:
         """Runs the child until it and all its descendants have ended. None if it succeeded."""
-        oom_kills, at_start = kernel_oom_kills(), _contents(self.folder)
+        oom_kills, at_start = kernel_oom_kills(), saved_files(self.folder) if self.resources.time else {}
         with self.log.open("ab", buffering=0) as log, redacting(log, self.secrets) as output:
             log_start = log.tell()
             try:
@@ -52,15 +52,17 @@ class Attempt:
                 name = error.filename or self.invocation.arguments[0]
                 return Failure(Cause.FAILED, f"cannot start {name}: {error.strerror}")
             interruption = self._wait(parent, child.pid)
-            before_stop = _contents(self.folder) if interruption else None
-            self._end(parent, child.pid)
+            if interruption and interruption.cause == Cause.TIMEOUT:
+                interruption = replace(interruption, has_checkpoint=self._end_with_checkpoint(parent, child.pid))
+            else:
+                self._end(parent, child.pid)
         child.returncode = parent.exited.pop(child.pid, -signal.SIGKILL)
         # A child that was told to stop may exit with zero after a checkpoint, its work unfinished.
-        if interruption is None:
-            return None if child.returncode == 0 else explain_exit(child.returncode, self.log, log_start, oom_kills)
-        at_end = _contents(self.folder)
-        is_pause = interruption.is_pause and at_end != at_start
-        return replace(interruption, has_checkpoint=at_end != before_stop, is_pause=is_pause)
+        if interruption is not None:
+            return replace(interruption, is_pause=interruption.is_pause and saved_files(self.folder) != at_start)
+        if child.returncode == 0:
+            return None
+        return explain_exit(child.returncode, self.folder, self.log, log_start, oom_kills)
 
     def _wait(self, parent: Parent, pid: int) -> Failure | None:
         """Returns None when the child exits by itself, or else the reason why it has to be stopped."""
@@ -81,6 +83,16 @@ class Attempt:
         # A scheduler may signal the child too, whose status then says nothing about its work.
         return stop_reason(parent) if parent.stop_signal == signal.SIGTERM else None
 
+    def _end_with_checkpoint(self, parent: Parent, pid: int) -> bool:
+        """Ends the child, and returns whether it saved a checkpoint meanwhile."""
+        with CheckpointWatch(self.folder) as watch:
+            grace_ends = time.monotonic() + self.resources.grace.seconds
+            self._end(parent, pid)
+            status = parent.exited.get(pid, -signal.SIGKILL)
+            was_killed = time.monotonic() >= grace_ends or (status < 0 and status != -signal.SIGTERM)
+            was_cut_short = was_killed or full_disk(self.folder) is not None
+            return watch.has_checkpoint(was_cut_short=was_cut_short, died_of_signal=status < 0)
+
     def _end(self, parent: Parent, pid: int) -> None:
         grace = self.resources.grace.seconds
         if self.resources.nodes > 1 and pid not in parent.exited:
@@ -90,12 +102,3 @@ class Attempt:
             while pid not in parent.exited and time.monotonic() < deadline:
                 parent.wait(0.1)
         parent.end_descendants(grace)
-
-
-def _contents(folder: Path) -> set[tuple[str, int, int]]:
-    """Each file's path, size and modification time, to tell whether the child has written anything."""
-    files = set()
-    for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
-        with suppress(OSError):
-            files.add((str(path), (status := path.lstat()).st_size, status.st_mtime_ns))
-    return files

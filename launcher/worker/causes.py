@@ -2,14 +2,17 @@
 
 import re
 import signal
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..base.logs import tail
 from ..rules.failures import OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, Diagnosis, diagnose
+from ..store.notices import shortage
 from ..store.records import Cause
 
 _LINES_READ = 400
+_TRIAL_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Failure:
     cause: Cause
     detail: str
     diagnosis: Diagnosis | None = None
-    # The child wrote to its folder after it was told to stop.
+    # The child saved a whole file of its work after it was told to stop.
     has_checkpoint: bool = False
     # The backend's time ran out before the task's own, and the child has saved work to go on from.
     is_pause: bool = False
@@ -32,7 +35,17 @@ def kernel_oom_kills() -> int:
         return 0
 
 
-def explain_exit(status: int, log: Path, log_start: int, oom_kills_before: int) -> Failure:
+def full_disk(folder: Path) -> Diagnosis | None:
+    """Tries a write, since that is the only way to see a quota."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(_TRIAL_BYTES))
+    except OSError as error:
+        return shortage(error, folder)
+    return None
+
+
+def explain_exit(status: int, folder: Path, log: Path, log_start: int, oom_kills_before: int) -> Failure:
     # A shell reports a signal as 128 plus its number.
     if status in (-signal.SIGKILL, 128 + signal.SIGKILL) and kernel_oom_kills() > oom_kills_before:
         return Failure(Cause.OOM, "killed by the kernel, out of host memory", OUT_OF_HOST_MEMORY)
@@ -40,4 +53,5 @@ def explain_exit(status: int, log: Path, log_start: int, oom_kills_before: int) 
     diagnosis = diagnose(tail(log, _LINES_READ, log_start))
     if diagnosis in (OUT_OF_MEMORY, OUT_OF_HOST_MEMORY):
         return Failure(Cause.OOM, f"ran out of memory and {how}", diagnosis)
-    return Failure(Cause.FAILED, how, diagnosis)
+    # On a full disk, the child's complaint may not have reached its log.
+    return Failure(Cause.FAILED, how, full_disk(folder) or full_disk(log.parent) or diagnosis)

@@ -102,6 +102,8 @@ class Parent:
         deadline = time.monotonic() + grace
         if not self._signal_descendants(signal.SIGTERM, spare):
             return
+        # A stopped process does not act on SIGTERM until it is continued.
+        self._signal_descendants(signal.SIGCONT, spare)
         while time.monotonic() < deadline + _KILL_SECONDS:
             self.wait(0.05)
             if not self._signal_descendants(signal.SIGKILL if time.monotonic() >= deadline else 0, spare):

@@ -17,6 +17,7 @@ from ..rules.here import raise_refusals
 from ..rules.plan import Plan
 from ..store import cache
 from ..store.metrics import with_output
+from ..store.notices import note_full_disk, shortage
 from ..store.readiness import Readiness
 from ..store.records import Cause, State, TaskStatus
 from ..store.runs import Run
@@ -47,6 +48,13 @@ class Worker:
         """Runs the task, and returns its final status. That is pending if the backend is to start the task again."""
         if not self._status.state.is_active:
             return self._status
+        try:
+            return self._work()
+        except OSError as error:
+            note_full_disk(self._run, error)
+            return replace(self._status, state=State.FAILED)
+
+    def _work(self) -> TaskStatus:
         readiness = Readiness(lambda need: self._run.status(need).state)
         if skipped := readiness.skipped(self._task, self._status, can_wait=False):
             self._update(state=State.CANCELLED if self._is_cancelled() else skipped.state, detail=skipped.detail)
@@ -54,10 +62,10 @@ class Worker:
         try:
             failure = self._start() or self._produce(self._plan())
         except (LaunchError, OSError) as error:
-            failure = Failure(Cause.FAILED, str(error))
+            failure = Failure(Cause.FAILED, str(error), shortage(error, self._run.folder))
         if failure is None:
             self._update(finished=time.time())
-        elif self._is_cancelled() and failure.cause == Cause.PREEMPTED:
+        elif self._is_cancelled() and failure.cause in (Cause.PREEMPTED, Cause.LOST):
             detail = failure.detail if failure.detail == OVER_BUDGET.detail else None
             self._update(state=State.CANCELLED, detail=detail, finished=time.time())
         elif self._status.state == State.PENDING:
@@ -153,7 +161,7 @@ class Worker:
         if self._parent.stop_signal is not None:
             return stop_reason(self._parent)
         run, task = self._run, self._task
-        meter = Meter(run, task, plan, self._status, self._update)
+        meter = Meter(run, task, plan, self._status, self._update, has_locks=self._allocation.has_locks)
         if meter.is_over_budget():
             return OVER_BUDGET
         run.progress_file(task.id).unlink(missing_ok=True)

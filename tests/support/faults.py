@@ -1,7 +1,9 @@
 """Seeded trials in which a run meets a fault at a random moment, and must still reach the undisturbed result."""
 
+import itertools
 import json
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -20,7 +22,14 @@ KILLS = {
     "child": ["child"],
     "launcher": ["submitter", "supervisor", "worker"],
 }
-FAULTS = (*KILLS, "full disk", "cut record", "cut status", "twice")
+# What `cancel` meets: the signal that these processes got just before it.
+CANCELS = {
+    "cancel": (signal.SIGSTOP, []),
+    "cancel, stopped": (signal.SIGSTOP, ["supervisor", "worker", "child"]),
+    "cancel, killed": (signal.SIGKILL, KILLS["launcher"]),
+    "cancel, full disk": (signal.SIGSTOP, []),
+}
+FAULTS = (*KILLS, "full disk", "cut record", "cut status", "twice", *CANCELS)
 
 # It writes its result a line at a time from a process of its own, so half of it, or a stray writer, would show.
 JOB = """
@@ -73,14 +82,30 @@ def by_role(workspace, submitter):
 
 
 @contextmanager
-def small_disk(path):
+def small_disk(path, inodes=1000, kib=DISK_KIB):
     """It needs root."""
     path.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={DISK_KIB}k", "tmpfs", path], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={kib}k,nr_inodes={inodes}", "tmpfs", path], check=True)
     try:
         yield
     finally:
         subprocess.run(["umount", "--lazy", path], check=True)
+
+
+def fill(disk, what="space"):
+    """Leaves no space or no inodes, until the folder `ballast` is removed."""
+    with suppress(OSError):
+        (disk / "ballast").mkdir()
+        for number in itertools.count():
+            (disk / "ballast" / str(number)).write_bytes(bytes(4096 * (what == "space")))
+
+
+def strike(victims, number):
+    """They are all stopped first, so that none can react to the death of another."""
+    for each in (signal.SIGSTOP, number):
+        for victim in victims:
+            with suppress(psutil.NoSuchProcess):
+                victim.send_signal(each)
 
 
 def starts(workspace):
@@ -94,7 +119,7 @@ def trial(folder, fault, seed):
         workspace.write("job.sh", JOB)
         workspace.write("spec.yaml", SPEC)
         workspace.fake_gpus(T4)
-        if fault != "full disk":
+        if "full disk" not in fault:
             return _trial(workspace, fault, random.Random(seed))
         with small_disk(folder / ".launch"):
             return _trial(workspace, fault, random.Random(seed))
@@ -114,13 +139,11 @@ def _trial(workspace, fault, generator):
         roles = by_role(workspace, submitters[0])
         victims = [process for role in KILLS.get(fault, KILLS["launcher"]) for process in roles.get(role, ())]
         struck = bool(victims)
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for victim in victims:
-                with suppress(psutil.NoSuchProcess):
-                    victim.send_signal(number)
+        strike(victims, signal.SIGKILL)
     elif fault == "full disk":
-        with suppress(OSError):
-            (home / "ballast").write_bytes(bytes(1024 * DISK_KIB))
+        fill(home, generator.choice(["space", "inodes"]))
+    elif fault in CANCELS:
+        struck = _cancel(workspace, fault, generator, submitters[0])
     outputs = [submitter.communicate(timeout=120) for submitter in submitters]
     assert not any("Traceback" in errors for _, errors in outputs), outputs
     if fault == "twice":
@@ -140,10 +163,23 @@ def _trial(workspace, fault, generator):
     return struck
 
 
+def _cancel(workspace, fault, generator, submitter):
+    number, targets = CANCELS[fault]
+    roles = by_role(workspace, submitter)
+    strike([process for role in targets for process in roles.get(role, ())], number)
+    if "full disk" in fault:
+        fill(workspace.path / ".launch", generator.choice(["space", "inodes"]))
+    result = workspace.launch("cancel", "--json")
+    assert [process for process in processes(workspace) if process.pid != submitter.pid] == []
+    state = json.loads(result.stdout)["state"]
+    assert state != "running"
+    return state == "cancelled"
+
+
 def _recover(workspace, fault, generator):
     home = workspace.path / ".launch"
     wait_until(lambda: not {"supervisor", "worker"} & by_role(workspace, psutil.Process()).keys())
-    (home / "ballast").unlink(missing_ok=True)
+    shutil.rmtree(home / "ballast", ignore_errors=True)
     published = [path.parent for path in (*home.glob("cache/v1/*/result"), *home.glob("runs/*/tasks/*/output/result"))]
     results = [(folder / "result").read_text() for folder in published if folder.suffix != ".partial"]
     assert set(results) <= set(RESULTS.values())

@@ -12,15 +12,19 @@ from ...hardware.device import Device
 from ...hardware.probes import probe
 from ...hardware.target import Target, card_id, catalog_target, choose_target
 from ...spec.schema import Resources, Task
+from ...store.notices import note_cancel
 from ...store.runs import Run
 from ...worker.processes import fork
 from ..backend import Activity, Backend
 from ..claims import claim, is_claimed
+from .cancelling import Cancellation
 from .machine import Machine
+from .marks import processes_of
 
 
 class LocalBackend(Backend):
     _has_loaded_driver = False
+    _cancellation: Cancellation | None = None
 
     @cached_property
     def _devices(self) -> tuple[Device, ...]:
@@ -94,7 +98,15 @@ class LocalBackend(Backend):
                 )
 
     def poll(self, run: Run, unfinished: Collection[str]) -> Activity:
-        return Activity(is_active=is_claimed(run))
+        is_active = is_claimed(run) or (self._cancellation is not None and self.has_strays(run))
+        if not is_active:
+            self._cancellation = None
+        return Activity(is_active=is_active)
+
+    def has_strays(self, run: Run) -> bool:
+        return bool(processes_of(run))
 
     def cancel(self, run: Run) -> None:
-        run.cancel_request.touch()
+        note_cancel(run)
+        self._cancellation = self._cancellation or Cancellation(run)
+        self._cancellation.advance()

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,13 +16,16 @@ from ...hardware.probes import probe
 from ...hardware.target import choose_target
 from ...rules.here import task_software
 from ...spec.schema import Resources, Task
+from ...store.notices import failed_on_full_disk, note_cancel, note_full_disk
 from ...store.readiness import Readiness
 from ...store.records import State, TaskStatus
 from ...store.runs import Run
 from ...worker.allocation import Allocation
 from ...worker.processes import Parent, fork, signal_when_orphaned
 from ...worker.worker import Worker
+from .cancelling import WORKER_SECONDS
 from .machine import Machine, claim_gpus
+from .marks import Role, end_processes, mark_this_process
 
 # How soon a cancel request, or a GPU freed by another run, is noticed.
 _POLL_SECONDS = 0.1
@@ -30,11 +34,17 @@ _POLL_SECONDS = 0.1
 class Supervisor:
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._parent = Parent()
+        # What an earlier submission left running could still write to the tasks' folders.
+        end_processes(run, grace=0)
+        mark_this_process(run, Role.SUPERVISOR)
+        # This goes through all the tasks. Asked here, it is cached for every worker.
+        _ = run.secrets
+        self._is_cancelling = False
         self._machine = Machine.here()
         self._states = {task_id: run.status(task_id).state for task_id in run.tasks}
         pending = [task for task in run.record.tasks if not self._states[task.id].is_done]
         self._devices = probe(os.environ) if any(task.options.resources.gpu.count for task in pending) else ()
-        self._parent = Parent()
         self._running: dict[int, tuple[Task, Machine]] = {}
         self._losses = Counter[str]()
         # Ready tasks are queued by their resources: if the first of a queue does not fit, none of the rest does.
@@ -86,6 +96,7 @@ class Supervisor:
 
         def work() -> None:
             signal_when_orphaned(signal.SIGHUP)
+            mark_this_process(self._run, Role.TASK)
             Worker(self._run, task.id, allocation).work()
 
         return fork(work)
@@ -101,9 +112,9 @@ class Supervisor:
             if exit_status != 0:
                 # A worker that was killed has left its child's processes to us.
                 self._parent.end_descendants(0, spare=frozenset(self._running))
-            self._settle(task)
+            self._settle(task, was_killed=exit_status != 0)
 
-    def _settle(self, task: Task) -> None:
+    def _settle(self, task: Task, *, was_killed: bool) -> None:
         """After a task's worker has ended: retries the task if it was lost, and releases or skips its followers."""
         status = self._run.status(task.id)
         self._states[task.id] = status.state
@@ -111,7 +122,11 @@ class Supervisor:
             for follower in self._followers[task.id]:
                 self._enqueue_if_ready(follower)
             return
-        if status.state.is_active:
+        if status.state.is_active and (self._is_cancelling or self._run.cancel_request.exists()):
+            self._record(task.id, status := replace(status, state=State.CANCELLED, finished=time.time()))
+        elif status.state.is_active and not was_killed and (failed := failed_on_full_disk(self._run, status)):
+            self._record(task.id, failed)
+        elif status.state.is_active:
             self._losses[task.id] += 1
             if self._losses[task.id] <= task.options.retry.lost:
                 self._record(task.id, replace(status, state=State.PENDING))
@@ -132,17 +147,33 @@ class Supervisor:
                 followers += self._followers[task.id]
 
     def _cancel(self) -> None:
-        self._run.cancel_request.touch()
+        self._is_cancelling, started = True, time.monotonic()
+        note_cancel(self._run)
+        # A worker's id stays its own until it is collected. SIGINT is a cancel even if none could be noted.
         for pid in self._running.keys() - self._parent.exited.keys():
-            os.kill(pid, signal.SIGTERM)
+            os.kill(pid, signal.SIGINT)
         while self._running:
+            for pid in self._running.keys() - self._parent.exited.keys():
+                grace = self._running[pid][0].options.resources.grace.seconds
+                os.kill(pid, signal.SIGKILL if time.monotonic() > started + grace + WORKER_SECONDS else signal.SIGCONT)
             self._collect()
         for task_id in (*self._waiting, *(task.id for queue in self._ready.values() for task in queue)):
             self._record(task_id, replace(self._run.status(task_id), state=State.CANCELLED))
 
     def _record(self, task_id: str, status: TaskStatus) -> None:
         self._states[task_id] = status.state
-        self._run.set_status(task_id, status)
+        try:
+            self._run.set_status(task_id, status)
+        except OSError as error:
+            # The other tasks go on. Whoever reads the run works this status out from the notice.
+            note_full_disk(self._run, error)
+
+
+def _supervise(run: Run) -> None:
+    try:
+        Supervisor(run).supervise()
+    except OSError as error:
+        note_full_disk(run, error)
 
 
 def become_supervisor(run: Run, log: int, lock: int) -> None:
@@ -155,8 +186,8 @@ def become_supervisor(run: Run, log: int, lock: int) -> None:
     gc.freeze()
     os.closerange(3, lock)
     os.closerange(lock + 1, os.sysconf("SC_OPEN_MAX"))
-    Supervisor(run).supervise()
+    _supervise(run)
 
 
 if __name__ == "__main__":
-    Supervisor(Run.at(sys.argv[1], sys.argv[2])).supervise()
+    _supervise(Run.at(sys.argv[1], sys.argv[2]))

@@ -16,6 +16,7 @@ from ...base.typed import structure
 from ...hardware.catalog import cards
 from ...hardware.target import ANY_CARD, GpuRequest, Target, catalog_target
 from ...spec.schema import Resources, Task
+from ...store.notices import note_cancel, shortage
 from ...store.records import Cause, TaskStatus
 from ...store.runs import Run
 from ..backend import Activity, Backend
@@ -41,6 +42,7 @@ class ModalBackend(Backend):
         self._volume: Store | None = None
         self._coordinator: str | None = None
         self._summary = Summary(submission="")
+        self._mirrored = self._summary
         self._has_cancelled = False
 
     def _store(self, run: Run) -> "Store":
@@ -131,35 +133,46 @@ class ModalBackend(Backend):
         self._coordinator = self._coordinator or str(submission.call)
         while (outcome := outcome_of(self._coordinator)) and (successor := (outcome.value or {}).get("successor")):
             self._coordinator = successor
+        problem = None
         with suppress(FileNotFoundError):
             summary = structure(Summary, json.loads(store.read(run.folder / SUMMARY)))
             if summary.submission == submission.id:
-                self._mirror(run, summary)
+                self._summary = summary
+                try:
+                    self._mirror(run, summary)
+                except OSError as error:
+                    if (full := shortage(error, run.folder)) is None:
+                        raise
+                    problem = f"they cannot be copied to {run.home.path}. {full.why}"
         if outcome is None or any(outcome_of(call) is None for call in self._summary.calls.values()):
-            return Activity(is_active=True)
+            return Activity(is_active=True, problem=problem)
         why = outcome.error or outcome.value.get("error")
         detail = f"the run's coordinator on Modal ended{f' ({why})' if why else ''}"
-        return Activity(is_active=False, ended=dict.fromkeys(unfinished, (Cause.LOST, detail)))
+        return Activity(
+            is_active=False, ended=dict.fromkeys(unfinished, (Cause.LOST, problem or detail)), problem=problem
+        )
 
     def _mirror(self, run: Run, summary: Summary) -> None:
         """Copies what has changed on the volume into the state folder on this machine."""
         for task_id, status in summary.statuses.items():
-            if status != self._summary.statuses.get(task_id):
+            if status != self._mirrored.statuses.get(task_id):
                 run.set_status(task_id, status)
         for task_id, progress in summary.progress.items():
-            if progress != self._summary.progress.get(task_id):
+            if progress != self._mirrored.progress.get(task_id):
                 write_json(run.progress_file(task_id), progress)
         write_json(run.folder / SUMMARY, summary)
-        self._summary = summary
+        self._mirrored = summary
 
     def cancel(self, run: Run) -> None:
-        run.cancel_request.touch()
+        note_cancel(run)
         if self._has_cancelled or is_claimed(run):
             return
         store = self._store(run)
         from .remote import cancel_call
 
-        store.upload({store.name(run.cancel_request): run.cancel_request})
+        # Only the name counts, so any file will do where the disk was too full for the request.
+        request = run.cancel_request if run.cancel_request.exists() else run.folder / SUBMISSION
+        store.upload({store.name(run.cancel_request): request})
         # The coordinator would cancel these calls too, but it may have died.
         for call in self._summary.calls.values():
             cancel_call(call)

@@ -14,6 +14,7 @@ from ...base.install import install_line
 from ...hardware.target import ANY_CARD, Target
 from ...spec.schema import Resources, Task
 from ...store.home import Home
+from ...store.notices import note_cancel
 from ...store.runs import Run
 from ..backend import Activity, Backend
 from ..claims import claim, is_claimed, still_running
@@ -111,7 +112,7 @@ class SlurmBackend(Backend):
                 self._submit(run, make_arrays(pending, cluster.largest_array(), self.settings.max_parallel))
             except BaseException:
                 # Half a graph would cost money and give no result.
-                run.cancel_request.touch()
+                note_cancel(run)
                 with suppress(SlurmError):
                     queue.cancel_jobs(run)
                 raise
@@ -147,7 +148,7 @@ class SlurmBackend(Backend):
         return replace(activity, is_active=True, ended={}) if is_claimed(run) else activity
 
     def cancel(self, run: Run) -> None:
-        run.cancel_request.touch()
+        note_cancel(run)
         if not self._has_cancelled and not is_claimed(run):
             queue.cancel_jobs(run)
             self._has_cancelled = True

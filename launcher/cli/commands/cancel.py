@@ -15,7 +15,6 @@ def cancel(run_id: str | None, as_json: bool) -> None:
     Example: launch cancel
     """
     handle = RunHandle.open(run_id, notify)
-    if not handle.is_active:
+    if not handle.cancel():
         notify(f"Run {handle.run.id} has already ended.")
-    handle.cancel()
     print_summary(handle, as_json=as_json)

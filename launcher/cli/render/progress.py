@@ -74,7 +74,7 @@ def _bars(handle: RunHandle) -> Iterator[ShowChanges]:
                 Text(elapsed(handle.statuses[task_id])),
                 Text(describe_progress(progress)),
             )
-        ended = sum(not status.state.is_active for status in handle.statuses.values())
+        ended = handle.ended_count
         grid.add_row(
             Text("all tasks", "bold"), bar(ended, len(handle.statuses)), Text(f"{ended}/{len(handle.statuses)}")
         )

@@ -15,7 +15,7 @@ CACHED = "vars: {word: one}\nsteps: {a: {command: [sh, -c, 'echo ${vars.word} > 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_run_recovers(tmp_path, fault):
-    if fault == "full disk" and os.geteuid():
+    if "full disk" in fault and os.geteuid():
         pytest.skip("mounting a small disk needs root")
     # A fault can come too late to strike, and then proves nothing.
     assert any(trial(tmp_path / str(seed), fault, f"{fault} {seed}") for seed in range(5))

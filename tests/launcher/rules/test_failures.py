@@ -2,7 +2,7 @@
 
 import pytest
 
-from launcher.rules.failures import KNOWN, diagnose
+from launcher.rules.failures import KNOWN, OVER_QUOTA, diagnose
 
 TRACEBACK = "Traceback (most recent call last):"
 OOM = "jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8.00GiB."
@@ -41,7 +41,8 @@ SAMPLES = {
 
 @pytest.mark.parametrize("known", KNOWN.values(), ids=lambda known: known.id)
 def test_each_known_error_is_recognized(known):
-    assert diagnose(["step 1", TRACEBACK, *SAMPLES[known.id].splitlines()]) == known
+    sample = "OSError: [Errno 122] Disk quota exceeded" if known == OVER_QUOTA else SAMPLES[known.id]
+    assert diagnose(["step 1", TRACEBACK, *sample.splitlines()]) == known
 
 
 @pytest.mark.parametrize(
@@ -68,6 +69,30 @@ def test_each_known_error_is_recognized(known):
     ],
 )
 def test_an_error_that_the_program_survived_is_not_the_cause(lines, expected):
+    assert getattr(diagnose(lines), "id", None) == expected
+
+
+PTXAS_WARNING = "W0101 12:00:00.0 7 asm_compiler.cc:231] Falling back to the CUDA driver; ptxas does not support CC 9.0"
+
+
+@pytest.mark.parametrize("survived", SAMPLES)
+@pytest.mark.parametrize("fatal", ["out-of-memory", "out-of-host-memory", "disk-full", "mesh"])
+@pytest.mark.parametrize("between", [[], [TRACEBACK]])
+def test_the_last_error_is_the_cause_whatever_came_before(survived, between, fatal):
+    assert diagnose([*SAMPLES[survived].splitlines(), "step 2", *between, SAMPLES[fatal]]).id == fatal
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([PTXAS_WARNING, TRACEBACK, OOM], "out-of-memory"),
+        ([TRACEBACK, OOM, PTXAS_WARNING], "out-of-memory"),
+        ([PTXAS_WARNING, TRACEBACK, "KeyError: 'x'"], None),
+        ([PTXAS_WARNING, "Segmentation fault"], "old-ptxas"),
+        ([f"WARNING: {SAMPLES['old-driver']}", TRACEBACK, "launch: error: JAX is on cpu"], "old-driver"),
+    ],
+)
+def test_a_warning_is_the_cause_only_if_nothing_else_can_be(lines, expected):
     assert getattr(diagnose(lines), "id", None) == expected
 
 

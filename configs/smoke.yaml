@@ -4,7 +4,7 @@ name: smoke
 resources: {time: 5m}
 steps:
   card:
-    command: [sh, -c, 'nvidia-smi -L > "$LAUNCH_OUTPUT/cards"']
+    command: [sh, -c, 'nvidia-smi -L > "${output}/cards"']
   show:
     command: [cat, "${output:card}/cards"]
     resources: {gpu: none}

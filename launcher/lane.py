@@ -76,7 +76,10 @@ def halvings(size: int) -> list[int]:
 
 
 def link_or_copy(source: Path | str, destination: Path | str) -> None:
-    """Hard-links a file of an earlier output into this one, or copies it if the file system cannot link."""
+    """Hard-links a file of an earlier output into this one, or copies it if the file system cannot link.
+
+    Either way the file is read-only, as earlier outputs are. For a copy to change, use `shutil.copyfile`.
+    """
     Path(destination).unlink(missing_ok=True)
     try:
         Path(destination).hardlink_to(source)

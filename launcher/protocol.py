@@ -48,6 +48,8 @@ class LaneCall(Call):
     merges: tuple[str, ...]
     # The memory settings of an earlier attempt that ran out of memory. This attempt starts below them.
     too_large: dict[str, object] = field(default_factory=dict)
+    # What each `${output:STEP}` in the settings stands for, by step name.
+    folders: dict[str, str] = field(default_factory=dict)
     usage_file: str | None = None
 
 

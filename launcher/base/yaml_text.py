@@ -10,15 +10,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
 from .errors import Key, LaunchError
+from .scalars import quoted
 from .typed import Plain
+
+MAX_DEPTH = 32
+MAX_EXPANDED_BYTES = 16 * 2**20
 
 _MAX_BYTES = 4 * 2**20
 _MAX_VALUES = 200_000
-_MAX_DEPTH = 32
+_MAX_KEY_LENGTH = 1024
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 # A Markdown fence, or a Unicode space in a line's indentation or after a key.
 _PASTE_ARTIFACT = r"^[ \t]*(```|[\xa0\u2000-\u200b\u202f\u3000])|^[ \t-]*[\w.-]+:[\xa0\u202f\u3000]"
@@ -89,6 +94,15 @@ def _line(event: yaml.Event) -> int:
     return event.start_mark.line + 1 if event.start_mark else 1
 
 
+class _Anchor(NamedTuple):
+    """An anchor's value with its measures, so that each alias counts towards the limits as a copy would."""
+
+    value: Plain
+    values: int
+    characters: int
+    depth: int
+
+
 @dataclass
 class _Reader:
     """Builds plain data from PyYAML's parser events, and records the line of each key."""
@@ -96,9 +110,11 @@ class _Reader:
     name: str
     events: Iterator[yaml.Event]
     lines: dict[Key, int] = field(default_factory=dict)
-    # Each anchor's value, and the number of values inside it, so that aliases count towards the limit.
-    anchors: dict[str, tuple[Plain, int]] = field(default_factory=dict)
+    anchors: dict[str, _Anchor] = field(default_factory=dict)
     value_count: int = 0
+    characters: int = 0
+    # The greatest depth reached inside the value that is being read.
+    deepest: int = 0
 
     def document(self) -> Plain:
         documents = []
@@ -115,31 +131,42 @@ class _Reader:
         return LaunchError(f"{self.name}:{_line(event)}: {problem}")
 
     def _value(self, event: yaml.Event, key: Key) -> Plain:
-        count_before = self.value_count
+        count_before, characters_before, deepest_before = self.value_count, self.characters, self.deepest
         self.value_count += 1
-        if self.value_count > _MAX_VALUES or len(key) > _MAX_DEPTH:
-            raise self._error(event, f"a file may hold {_MAX_VALUES} values, nested {_MAX_DEPTH} deep. Split it up.")
+        self.deepest = len(key)
+        if self.value_count > _MAX_VALUES or len(key) > MAX_DEPTH:
+            raise self._error(event, f"a file may hold {_MAX_VALUES} values, nested {MAX_DEPTH} deep. Split it up.")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise self._error(event, f"*{event.anchor} has no &{event.anchor} before it. Quote it if it is text.")
-            value, size = self.anchors[event.anchor]
-            self.value_count += size
+            anchor = self.anchors[event.anchor]
+            self.value_count += anchor.values
+            self.characters += anchor.characters
+            self.deepest = max(deepest_before, len(key) + anchor.depth)
             if self.value_count > _MAX_VALUES:
                 raise self._error(event, f"the aliases expand to more than {_MAX_VALUES} values. Use fewer.")
-            return value
+            if self.characters > MAX_EXPANDED_BYTES or self.deepest > MAX_DEPTH:
+                limits = f"{MAX_EXPANDED_BYTES // 2**20} MiB, or nest more than {MAX_DEPTH} deep"
+                raise self._error(event, f"the aliases expand to more than {limits}. Use fewer.")
+            return anchor.value
         assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)
         if event.tag and event.tag.rpartition(":")[2] not in ("str", "int", "float", "bool"):
             raise self._error(event, f"YAML tags such as {event.tag} are not supported. Quote the value if it is text.")
         if isinstance(event, yaml.ScalarEvent):
-            value = event.value if event.style or event.tag else scalar(event.value)
+            self.characters += len(event.value)
+            is_text = event.tag.endswith(":str") if event.tag else event.style
+            value: Plain = quoted(event.value) if is_text else event.value if event.tag else scalar(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
-            value = []
+            value = items = list[Plain]()
             while not isinstance(item := next(self.events), yaml.SequenceEndEvent):
-                value.append(self._value(item, (*key, str(len(value)))))
+                self.lines[*key, str(len(items))] = _line(item)
+                items.append(self._value(item, (*key, str(len(items)))))
         else:
             value = self._mapping(key)
         if event.anchor:
-            self.anchors[event.anchor] = (value, self.value_count - count_before)
+            values, characters = self.value_count - count_before, self.characters - characters_before
+            self.anchors[event.anchor] = _Anchor(value, values, characters, self.deepest - len(key))
+        self.deepest = max(deepest_before, self.deepest)
         return value
 
     def _mapping(self, key: Key) -> dict[str, Plain]:
@@ -147,6 +174,9 @@ class _Reader:
         while not isinstance(event := next(self.events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise self._error(event, "a key must be plain text. Quote the value if it starts with a brace.")
+            self.characters += len(event.value)
+            if sum(map(len, key)) + len(event.value) > _MAX_KEY_LENGTH:
+                raise self._error(event, f"a key and its parents may have {_MAX_KEY_LENGTH} characters. Shorten it.")
             if event.value in mapping:
                 raise self._error(event, f"{'.'.join((*key, event.value))} is set twice. Remove one.")
             self.lines[*key, event.value] = _line(event)

@@ -13,7 +13,6 @@ from typing import Any
 
 from ..base.errors import BadValue
 from ..base.files import read_json, write_json
-from ..base.typed import structure
 from ..hardware.memory import MIB
 from ..lane import Context, Lane, LaneError
 from ..plugins import load_lane
@@ -21,6 +20,7 @@ from ..protocol import METRICS_FILE, WARNINGS_FILE, LaneCall, Progress, Usage
 from .collector import spare_old_objects
 from .curves import CurveWriter
 from .ladder import AUTO, LadderSearch, ladder_of, lowest
+from .settings import filled_settings
 
 _SECONDS_BETWEEN_WRITES = 0.2
 
@@ -95,15 +95,15 @@ def run_lane(call: LaneCall) -> int:
         context = replace(context, progress=_ProgressFile(Path(call.progress_file)), warn=warn, log=curves)
     lane, key = load_lane(call.lane), ("steps", call.step, "with")
     try:
-        settings = structure(lane.settings, call.settings, key)
-        if call.merges:
-            assert lane.merge is not None
-            metrics = lane.merge(settings, [Path(folder) for folder in call.merges], context)
-        else:
-            settings, usage = _fit_to_memory(lane, settings, context, call)
-            record(usage)
-            metrics = lane.run(settings, context)
-            record(replace(usage, device_mib=_device_peak_mib()))
+        with filled_settings(lane.settings, call.settings, call.folders, key) as settings:
+            if call.merges:
+                assert lane.merge is not None
+                metrics = lane.merge(settings, [Path(folder) for folder in call.merges], context)
+            else:
+                settings, usage = _fit_to_memory(lane, settings, context, call)
+                record(usage)
+                metrics = lane.run(settings, context)
+                record(replace(usage, device_mib=_device_peak_mib()))
     except LaneError as error:
         print(f"error: {BadValue((*key, error.key) if error.key else key[:2], str(error))}", file=sys.stderr)
         return 1

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from ..base.errors import BadValue
 from ..base.files import read_json, write_json
-from ..base.typed import structure
 from ..lane import LaneError, Unknowable
 from ..plugins import load_lane
 from ..protocol import CheckCall, Outcome
@@ -21,12 +20,13 @@ from .absent_card import absent_devices
 from .collector import spare_old_objects
 from .ladder import AUTO, LadderSearch, MemorySettings, highest, ladder_of, lowest
 from .rehearsal import CompileError
+from .settings import restore_settings
 
 
 def _ladder_search(call: CheckCall) -> LadderSearch:
     def settings_of(step: str) -> object:
         lane = call.lanes.get(step)
-        return lane and structure(load_lane(lane).settings, call.settings[step], ("steps", step, "with"))
+        return lane and restore_settings(load_lane(lane).settings, call.settings[step], ("steps", step, "with"))
 
     def devices() -> Sequence[object]:
         # JAX is imported only now, after the lane has imported its own libraries.

@@ -42,6 +42,8 @@ class PlannedJob:
     backend: Backend
     # The card that takes the place of the spec's, if one was asked for.
     gpu: GpuRequest | None
+    # What the spec allows but probably does not mean.
+    warnings: tuple[str, ...] = ()
 
     @property
     def unavailable(self) -> list[str]:
@@ -63,7 +65,7 @@ def plan_spec(request: JobRequest, backend: Backend, gpu: GpuRequest | None, *, 
         refuse_written_secrets(tasks)
         home = Home.find() if backend.shares_files and to_run else None
         planned = plan_tasks(tasks, backend, home, str(Path.cwd()), {}, gpu, to_run=to_run)
-    return PlannedJob(job.name, planned, backend, gpu)
+    return PlannedJob(job.name, planned, backend, gpu, job.warnings)
 
 
 def plan_tasks(

@@ -116,10 +116,15 @@ def resume(run_id: str | None, notify: Notify, *, max_cost: float | None = None)
 
 def _plan_on_chosen_card(request: JobRequest, backend: Backend, notify: Notify) -> PlannedJob:
     if len(request.gpus) <= 1 and not request.is_auto:
-        return plan_spec(request, backend, next(iter(request.gpus), None))
-    from .checking import choose_card
+        gpu = next(iter(request.gpus), None)
+    else:
+        from .checking import choose_card
 
-    return plan_spec(request, backend, choose_card(request, backend, notify))
+        gpu = choose_card(request, backend, notify)
+    job = plan_spec(request, backend, gpu)
+    for warning in job.warnings:
+        notify(f"warning: {warning}")
+    return job
 
 
 def _new_record(request: JobRequest, job: PlannedJob, max_cost: float | None) -> RunRecord:

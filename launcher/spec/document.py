@@ -15,12 +15,14 @@ from ..base import yaml_text
 from ..base.errors import BadValue, Key, LaunchError, suggest
 from ..base.typed import Plain, structure
 from . import fast_interpolation
-from .expansion_limits import check_expansion
-from .tree import RawSpec, flatten, names_in, value_at
+from .expansion_limits import MAX_EXPANDED, check_expansion, check_nesting, text_size
+from .tree import RawSpec, flatten, names_in, value_at, with_value
 
 MAX_TASKS = 100_000
 
 _MAX_EXTENDS_DEPTH = 32
+# How much of an override an error message repeats.
+_LONGEST_SHOWN = 200
 
 
 class Document:
@@ -31,6 +33,7 @@ class Document:
         self._origins: dict[Key, str] = {}
         self._spec: RawSpec = {}
         self._pinned: set[str] = set()
+        self._merged_size = 0
         with self.locating_errors():
             if path is not None:
                 self._merge_file(path, ())
@@ -43,17 +46,21 @@ class Document:
         try:
             yield
         except BadValue as error:
-            key = error.key
-            # A step inherits the options of the spec, so the value may have been written there.
-            if key[:1] == ("steps",) and key not in self._origins and len(key) > 3 and key[2:] in self._origins:
-                key, error = key[2:], BadValue(key[2:], error.problem)
-            # If the value is just `${vars.NAME}`, the mistake is where that variable was set.
-            raw = value_at(self._spec, key, None)
-            if isinstance(raw, str) and (source := re.fullmatch(r"\$\{(vars\.[\w.-]+)\}", raw)):
-                variable = tuple(source[1].split("."))
-                if variable in self._origins and variable != key:
-                    raise LaunchError(f"{self._origin(variable)}: {source[1]}, used as {error}") from None
-            raise LaunchError(f"{self._origin(key)}: {error}") from None
+            raise LaunchError(self.locate(error)) from None
+
+    def locate(self, error: BadValue) -> str:
+        """The message of an error or a warning, after the file and line, or the override, that set its key."""
+        key = error.key
+        # A step inherits the options of the spec, so the value may have been written there.
+        if key[:1] == ("steps",) and key not in self._origins and len(key) > 3 and key[2:] in self._origins:
+            key, error = key[2:], BadValue(key[2:], error.problem)
+        # If the value is just `${vars.NAME}`, the mistake is where that variable was set.
+        raw = value_at(self._spec, key, None)
+        if isinstance(raw, str) and (source := re.fullmatch(r"\$\{(vars\.[\w.-]+)\}", raw)):
+            variable = tuple(source[1].split("."))
+            if variable in self._origins and variable != key:
+                return f"{self._origin(variable)}: {source[1]}, used as {error}"
+        return f"{self._origin(key)}: {error}"
 
     def pin(self, key: str) -> None:
         """Takes `key` out of the sweep, because the command line has set it."""
@@ -64,9 +71,23 @@ class Document:
         check_expansion(self._spec)
         axes = self._sweep_axes()
         self._spec.pop("sweep", None)
+        if axes:
+            self._check_point({key: max(values, key=text_size) for key, values in axes.items()})
+        # An escaped `${...}` in a swept value is resolved at its point, and may refer to anything.
+        has_references = re.search(r"\$\{(?!output:)", repr(axes))
         for values in itertools.product(*axes.values()):
             point = dict(zip(axes, values, strict=True))
+            if has_references:
+                self._check_point(point)
             yield point, structure(dict[str, Plain], self._resolve(point))
+
+    def _check_point(self, point: RawSpec) -> None:
+        """Checks the limits on the spec with these swept values in it."""
+        spec: Plain = self._spec
+        for name, value in point.items():
+            check_nesting(value, key := _split_key(name))
+            spec = with_value(spec, key, value)
+        check_expansion(structure(dict[str, Plain], spec))
 
     def _resolve(self, point: RawSpec, section: str | None = None) -> Plain:
         try:
@@ -75,6 +96,8 @@ class Document:
             from . import omegaconf_adapter
 
             resolved: Plain = omegaconf_adapter.resolve(self._spec, point, section)
+            if text_size(resolved) > yaml_text.MAX_EXPANDED_BYTES:
+                raise BadValue((), f"the spec's ${{...}} expand to more than {MAX_EXPANDED}. Use fewer.") from None
             return resolved
 
     def _sweep_axes(self) -> dict[str, list[Plain]]:
@@ -82,18 +105,22 @@ class Document:
         sweep = self._resolve({}, "sweep") or {}
         if not isinstance(sweep, dict):
             raise BadValue(("sweep",), "expected keys with lists of values, as in `vars.samples: [32, 128]`.")
-        axes = {}
+        axes, count = {}, 1
         for key, values in sweep.items():
             if values is None or key in self._pinned:
                 continue
             if not isinstance(values, list) or not values:
                 raise BadValue(("sweep", key), "expected a list of one value or more, as in [32, 128].")
-            axes[key] = values
+            axes[key], count = values, count * len(values)
+            check_nesting(None, _split_key(key))
+            if count > MAX_TASKS:
+                total = math.prod(
+                    len(each) for name, each in sweep.items() if isinstance(each, list) and name not in self._pinned
+                )
+                points = f"{total} points are" if total < 10**18 else "its points are"
+                raise BadValue(("sweep",), f"{points} more than the {MAX_TASKS} that a run may have. Split it up.")
             self._check_settable(tuple(key.split(".")), ("sweep", key))
             self._origins[tuple(key.split("."))] = self._origin(("sweep", key))
-        if (count := math.prod(map(len, axes.values()))) > MAX_TASKS:
-            problem = f"{count} points are more than the {MAX_TASKS} that a run may have. Split it up."
-            raise BadValue(("sweep",), problem)
         return axes
 
     def _merge_file(self, path: Path, extending: tuple[Path, ...]) -> None:
@@ -119,6 +146,10 @@ class Document:
         self._merge(data)
 
     def _merge(self, data: RawSpec) -> None:
+        check_nesting(data)
+        self._merged_size += text_size(data)
+        if self._merged_size > yaml_text.MAX_EXPANDED_BYTES:
+            raise BadValue((), f"this spec and those that it extends hold more than {MAX_EXPANDED}. Split it up.")
         data = _normalize_keys(data)
         _check_mergeable(self._spec, data, ())
         if self._spec:
@@ -130,20 +161,22 @@ class Document:
     def _override(self, override: str) -> None:
         """Applies one `key=value` from the command line."""
         name, equals, text = override.partition("=")
-        key = tuple(re.sub(r"\[(\d+)\]", r".\1", name.strip()).split("."))
+        key = _split_key(name)
         if not equals or not all(key):
             raise LaunchError(f"{override!r} is not an override. Write key=value, as in vars.samples=32.")
-        origin = f"{self.path}, override {override!r}"
+        shown = override if len(override) <= _LONGEST_SHOWN else f"{override[:_LONGEST_SHOWN]}..."
+        origin = f"{self.path}, override {shown!r}"
         is_yaml = text.startswith(("[", "{", '"', "'"))
         value = yaml_text.read_text(text, origin)[0] if is_yaml else text and yaml_text.scalar(text)
         if key[0] == "sweep" and len(key) > 1:
             key = ("sweep", ".".join(key[1:]))
         self._origins = {known: place for known, place in self._origins.items() if known[: len(key)] != key}
-        for length in range(1, len(key) + 1):
+        for length in range(1, min(len(key), yaml_text.MAX_DEPTH) + 1):
             self._origins.setdefault(key[:length], origin)
         if key[0] == "sweep":
             self._merge({"sweep": {key[1]: value} if len(key) > 1 else value})
             return
+        check_nesting(value, key)
         self._check_settable(key, key)
         self.pin(".".join(key))
         from . import omegaconf_adapter
@@ -173,6 +206,11 @@ class Document:
         """Where `key` was set, or else where its nearest parent was."""
         prefixes = (key[:end] for end in range(len(key), 0, -1))
         return next((self._origins[prefix] for prefix in prefixes if prefix in self._origins), str(self.path))
+
+
+def _split_key(name: str) -> Key:
+    """The parts of a key such as `steps.a.command[0]`."""
+    return tuple(re.sub(r"\[(\d+)\]", r".\1", name.strip()).split("."))
 
 
 def _normalize_keys(data: RawSpec) -> RawSpec:

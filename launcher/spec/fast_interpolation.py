@@ -1,4 +1,4 @@
-"""Resolves the three simple interpolations without OmegaConf: `${a.b}`, `${output:STEP}` and `${oc.env:NAME}`.
+"""Resolves the simple interpolations without OmegaConf: `${a.b}`, `${output}`, `${output:STEP}` and `${oc.env:NAME}`.
 
 OmegaConf is slow to import, and its parser takes a millisecond for each point of a sweep. Anything else, and every
 mistake, raises `NeedsOmegaConf`. tests/launcher/spec/test_fast_interpolation.py checks that the two agree.
@@ -9,7 +9,8 @@ import re
 from collections.abc import Mapping
 from functools import cache
 
-from ..base.typed import OUTPUT_PREFIX, Plain
+from ..base.scalars import Quoted
+from ..base.typed import OUTPUT_PREFIX, OWN_OUTPUT, Plain
 from .expansion_limits import MAX_CHAIN_LENGTH
 from .tree import RawSpec, value_at
 
@@ -36,7 +37,7 @@ def resolve(spec: RawSpec, point: Mapping[str, Plain], section: str | None = Non
         if isinstance(value, str):
             if "${" in value:
                 parts = [resolve_piece(piece, depth) for piece in _pieces(value)]
-                if len(parts) > 1 and not all(type(part) in (str, int, float) for part in parts):
+                if len(parts) > 1 and not all(type(part) in (str, Quoted, int, float) for part in parts):
                     raise NeedsOmegaConf
                 # A value that is a single reference keeps the type of what it refers to.
                 value = parts[0] if len(parts) == 1 else "".join(map(str, parts))
@@ -51,6 +52,8 @@ def resolve(spec: RawSpec, point: Mapping[str, Plain], section: str | None = Non
         # A reference to an output stays as it is until the worker knows the folder.
         if not piece.startswith("${") or piece.startswith(OUTPUT_PREFIX):
             return piece
+        if piece == "${output}":
+            return OWN_OUTPUT
         if piece.startswith(_ENV_PREFIX):
             if (text := os.environ.get(piece[len(_ENV_PREFIX) : -1], _MISSING)).endswith(_MISSING):
                 raise NeedsOmegaConf

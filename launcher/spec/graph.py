@@ -2,19 +2,26 @@
 
 import json
 import re
+import sys
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
 
-from ..base.errors import BadValue
-from ..base.typed import Plain, structure, unstructure
+from ..base.errors import BadValue, Key
+from ..base.scalars import Quoted
+from ..base.typed import OWN_OUTPUT, Plain, structure, unstructure
+from ..base.yaml_text import MAX_EXPANDED_BYTES
 from ..hardware.target import GpuRequest
 from ..lane import Shard
 from .document import MAX_TASKS, Document
+from .expansion_limits import MAX_EXPANDED, text_size
 from .rule_choices import Rewrites
 from .schema import Options, Parallel, Task, map_text
 from .steps import OPTION_KEYS, Flags, Step, check_against_earlier, check_keys, parse_options, parse_step
 from .tree import RawSpec
+from .unexpanded import unexpanded_variables
 
 _TOP_KEYS = ("name", "extends", "vars", "steps", "sweep", *OPTION_KEYS)
 
@@ -24,6 +31,8 @@ class Job:
     name: str
     # In dependency order: each task comes after all those that it needs.
     tasks: tuple[Task, ...]
+    # What is allowed but probably a mistake, each with its file, line and key.
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -44,22 +53,28 @@ def build_job(document: Document, flags: Flags, *, to_run: bool = True) -> Job:
             document.pin(f"resources.{name}")
     with document.locating_errors():
         builder = _Builder(flags, to_run)
-        name = ""
+        name, point = "", dict[str, Plain]()
         for point, spec in document.points():
             builder.add(map_text(point, _typed_for_display), spec)
             name = name or structure(str, spec.get("name") or document.path.stem, ("name",))
-        return Job(name, builder.tasks())
+        if OWN_OUTPUT in name:
+            raise BadValue(("name",), "${output} is a task's folder, and cannot be part of a name. Remove it.")
+        warnings = dict.fromkeys(map(document.locate, builder.warnings(swept=point)))
+        return Job(name, builder.tasks(), tuple(warnings))
 
 
 def shared_options(document: Document) -> Options:
-    """The options at the top level of a spec. The spec may have no steps."""
+    """The options at the top level of a spec. The spec may have no steps, so `${output}` is the working folder."""
     _, spec = next(document.points())
     check_keys(spec, _TOP_KEYS, ())
-    return parse_options(spec, ())
+    options = parse_options(spec, ())
+    return replace(options, env=map_text(options.env, lambda text: text.replace(OWN_OUTPUT, str(Path.cwd()))))
 
 
 def _typed_for_display(text: str) -> Plain:
     """Turns sweep values such as `true` and `1e-3`, which were read as text, into booleans and numbers."""
+    if isinstance(text, Quoted):
+        return str(text)
     return json.loads(text) if re.fullmatch(r"true|false|-?[1-9](\.\d+)?[eE][-+]?\d\d?", text) else text
 
 
@@ -68,11 +83,14 @@ class _Builder:
 
     def __init__(self, flags: Flags, to_run: bool) -> None:
         self._flags, self._to_run = flags, to_run
-        self._parsed: dict[str, tuple[Step, str]] = {}
+        self._parsed: dict[tuple[str, ...], tuple[Step, str, int]] = {}
+        # The characters in the distinct steps that were validated, and in the tasks that they became.
+        self._parsed_size = self._tasks_size = 0
+        self._unexpanded: dict[tuple[Key, str], BadValue] = {}
         self._options: dict[str, Options] = {}
         self._option_texts: dict[int, str] = {}
         self._orders: dict[object, list[str]] = {}
-        self._checked_options: set[str] = set()
+        self._option_sizes: dict[str, int] = {}
         self._nodes: dict[tuple[str | _Node, ...], _Node] = {}
         self._step_rank: dict[str, int] = {}
         self._task_count = 0
@@ -81,25 +99,34 @@ class _Builder:
         """Adds the steps of the spec as resolved at one point, reusing the nodes of equal steps at earlier points."""
         steps = self._parse(spec)
         nodes_at_point: dict[str, _Node] = {}
-        edges = {name: (*step.reads, *step.follows) for name, (step, _) in steps.items()}
+        edges = {name: (*step.reads, *step.follows) for name, (step, _, _) in steps.items()}
         if (shape := tuple(edges.items())) not in self._orders:
             self._orders[shape] = _dependency_order(edges)
         for name in self._orders[shape]:
-            step, identity = steps[name]
+            step, identity, size = steps[name]
             predecessors = {other: nodes_at_point[other] for other in (*step.reads, *step.follows)}
             self._step_rank.setdefault(name, len(self._step_rank))
             key: tuple[str | _Node, ...] = (identity, *predecessors.values())
             if key not in self._nodes:
                 check_against_earlier(step, lambda earlier: nodes_at_point[earlier].step, to_run=self._to_run)
                 self._nodes[key] = _Node(step, predecessors, point)
-                self._task_count += step.shards + (step.shards > 1)
+                count = step.shards + (step.shards > 1)
+                self._task_count += count
+                self._tasks_size += count * (size + sum(map(text_size, point.values())))
+                _check_size(self._tasks_size, name)
             node = nodes_at_point[name] = self._nodes[key]
             node.point = {axis: value for axis, value in node.point.items() if point[axis] == value}
         if self._task_count > MAX_TASKS:
             raise BadValue(("steps",), f"a run may have {MAX_TASKS} tasks. Use fewer sweep points or shards.")
 
-    def _parse(self, spec: RawSpec) -> dict[str, tuple[Step, str]]:
-        """Each step with its identity, by name. A step that the sweep does not change is validated only once."""
+    def warnings(self, swept: Iterable[str]) -> list[BadValue]:
+        # A task keeps a swept key in its point unless another value of that key gives the very same task.
+        read = {key for node in self._nodes.values() for key in node.point}
+        problem = "no step reads this key, so its values all give the same tasks. Use it in a step, or remove it."
+        return [*self._unexpanded.values(), *(BadValue(("sweep", key), problem) for key in swept if key not in read)]
+
+    def _parse(self, spec: RawSpec) -> dict[str, tuple[Step, str, int]]:
+        """Each step with its identity and size, by name. A step that the sweep leaves alone is validated once."""
         check_keys(spec, _TOP_KEYS, ())
         structure(dict[str, Plain], spec.get("vars"), ("vars",))
         raw_steps = structure(dict[str, Plain], spec.get("steps"), ("steps",))
@@ -107,15 +134,20 @@ class _Builder:
         if not raw_steps:
             raise BadValue(("steps",), "the spec has no steps. Add one, as in `steps: {hello: {command: [echo, hi]}}`.")
         shared = {name: spec[name] for name in OPTION_KEYS if name in spec}
-        if (shared_text := repr(shared)) not in self._checked_options:
+        if (shared_text := repr(shared)) not in self._option_sizes:
             parse_options(shared, ())
-            self._checked_options.add(shared_text)
-        steps = {}
+            self._option_sizes[shared_text] = text_size(shared)
+        steps, names = {}, sys.intern(repr(list(raw_steps)))
         for name, raw_step in raw_steps.items():
-            text = repr((name, raw_step, shared_text, list(raw_steps)))
+            text = name, repr(raw_step), shared_text, names
             if text not in self._parsed:
+                size = text_size(raw_step) + self._option_sizes[shared_text]
+                self._parsed_size += size
+                _check_size(self._parsed_size, name)
                 step = parse_step(name, raw_step, shared, self._flags, raw_steps, self._options)
-                self._parsed[text] = step, self._identity(step)
+                self._parsed[text] = step, self._identity(step), size
+                if "LAUNCH_" in text[1] or "LAUNCH_" in shared_text:
+                    self._unexpanded |= {(each.key, each.problem): each for each in unexpanded_variables(step.task)}
             steps[name] = self._parsed[text]
         return steps
 
@@ -143,6 +175,12 @@ class _Builder:
             seen[name] += 1
             tasks += _expand_shards(node)
         return tuple(tasks)
+
+
+def _check_size(size: int, step: str) -> None:
+    if size > MAX_EXPANDED_BYTES:
+        fix = "Use fewer sweep points or shards, or put long text in a file."
+        raise BadValue(("steps", step), f"the tasks of a run may hold {MAX_EXPANDED} of text together. {fix}")
 
 
 def _dependency_order(edges: dict[str, tuple[str, ...]]) -> list[str]:

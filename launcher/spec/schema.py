@@ -1,12 +1,12 @@
 """The typed form of a spec, and of the tasks that it expands to."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
-from ..base.typed import OUTPUT_PREFIX, Plain
+from ..base.typed import OUTPUT_PREFIX, THIS_STEP, Plain
 from ..base.units import Duration, SharedMemory, Size
 from ..hardware.target import GpuRequest
 from ..lane import Shard, setting
@@ -119,9 +119,16 @@ def referenced_steps(value: object) -> list[str]:
     steps: list[str] = []
     if OUTPUT_PREFIX in repr(value):
         map_text(value, lambda text: steps.extend(_OUTPUT_REFERENCE.findall(text)))
-    return steps
+    return [step for step in steps if step != THIS_STEP]
 
 
-def fill_outputs(value: object, folders: dict[str, str]) -> Any:
-    """Replaces each `${output:STEP}` in nested data with that step's entry in `folders`."""
-    return map_text(value, lambda text: _OUTPUT_REFERENCE.sub(lambda match: folders[match[1]], text))
+def fill_outputs(value: object, folders: Mapping[str, str]) -> Any:
+    """Replaces each `${output:STEP}` in nested data with that step's entry in `folders`.
+
+    The task's own output is filled only if `folders` has `THIS_STEP`, so that it can stay a placeholder in a cache key.
+    """
+
+    def folder(match: re.Match[str]) -> str:
+        return folders.get(THIS_STEP, match[0]) if match[1] == THIS_STEP else folders[match[1]]
+
+    return map_text(value, lambda text: _OUTPUT_REFERENCE.sub(folder, text))

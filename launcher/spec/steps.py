@@ -4,12 +4,21 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..base.errors import BadValue, Key, LaunchError, suggest
 from ..base.files import expand_glob
-from ..base.typed import OUTPUT_PREFIX, Plain, structure, typed_fields, unstructure
+from ..base.typed import (
+    OUTPUT_PREFIX,
+    OWN_OUTPUT,
+    Plain,
+    paths_in,
+    structure,
+    structure_settings,
+    typed_fields,
+    unstructure,
+)
 from ..hardware.probes.masks import MASKS
 from ..hardware.target import GpuRequest
 from ..lane import Lane, LaneError, setting
@@ -116,6 +125,10 @@ def parse_step(
         task, settings = _lane_task(task, keys, raw_step.get("with"), key)
     else:
         task, settings = _command_task(task, keys, raw_step, key), None
+    for part in ("inputs", "code", "python"):
+        if (value := raw_step.get(part, shared.get(part))) and OWN_OUTPUT in repr(value):
+            problem = "${output} is empty until the task has run. Use it in `command`, `env` or `with`."
+            raise BadValue((*key, part), problem)
     task = _with_inputs(task, keys.inputs, (*key, "inputs"))
     parts = {"with": raw_step.get("with"), "command": task.command, "env": task.options.env}
     edges = {part: referenced_steps(value) for part, value in parts.items()}
@@ -195,17 +208,19 @@ def _lane_task(task: Task, keys: _StepKeys, raw_settings: Plain, key: Key) -> tu
         task = replace(task, options=replace(task.options, resources=resources.on_one_node()))
     elif resources.nodes > 1 and resources.parallel != Parallel.DATA:
         raise BadValue((*key, "resources", "parallel"), "over several nodes a lane is data-parallel. Set this to data.")
-    settings = structure(lane.settings, raw_settings, (*key, "with"))
+    with _locating_lane_errors(key):
+        settings = structure_settings(lane.settings, raw_settings, (*key, "with"))
     lane_versions(name)
     with _locating_lane_errors(key):
         settings = lane.prepare(settings) if lane.prepare else settings
-    files = _files(_paths(settings))
+    files = _files(path for _, path in paths_in(settings))
     task = replace(task, lane=name, settings=unstructure(settings), files=files, cache=keys.cache is not False)
     return replace(task, speed_settings=_speed_settings(lane, settings)), settings
 
 
 def _speed_settings[Settings](lane: Lane[Settings], settings: Settings) -> tuple[str, ...]:
     """The names of the settings that change only speed or memory: those so marked, and those of the ladder."""
+    kind: type = lane.settings
     on_ladder: Collection[str] = ()
     # A ladder may read an earlier step's output, which does not exist yet. Its settings then stay in the cache key,
     # which is safe. A ladder that is really broken fails again in the task, and is reported there.
@@ -213,7 +228,7 @@ def _speed_settings[Settings](lane: Lane[Settings], settings: Settings) -> tuple
         on_ladder = lane.ladder(settings) if lane.ladder else ()
     return tuple(
         name
-        for name, (field, _) in typed_fields(lane.settings).items()
+        for name, (field, _) in typed_fields(kind).items()
         if name in on_ladder or not field.metadata.get("affects_result", True)
     )
 
@@ -248,14 +263,3 @@ def _with_inputs(task: Task, inputs: Sequence[str], key: Key) -> Task:
 def _files(paths: Iterable[Path]) -> tuple[str, ...]:
     """The distinct paths that exist already, leaving out references to other steps' outputs."""
     return tuple(dict.fromkeys(str(path) for path in paths if not str(path).startswith(OUTPUT_PREFIX)))
-
-
-def _paths(value: object) -> Iterator[Path]:
-    """Every `Path` inside a lane's settings."""
-    if isinstance(value, Path):
-        yield value
-    elif is_dataclass(value):
-        yield from _paths([getattr(value, field.name) for field in fields(value)])
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _paths(item)

@@ -27,6 +27,16 @@ def value_at[Default](tree: Plain, key: Key, default: Default) -> Plain | Defaul
     return tree
 
 
+def with_value(tree: Plain, key: Key, value: Plain) -> Plain:
+    """A copy of `tree` with `value` at `key`. Only the dicts and lists along the key are copied."""
+    if not key:
+        return value
+    if isinstance(tree, list):
+        return [with_value(item, key[1:], value) if str(index) == key[0] else item for index, item in enumerate(tree)]
+    mapping = tree if isinstance(tree, dict) else {}
+    return mapping | {key[0]: with_value(mapping.get(key[0]), key[1:], value)}
+
+
 def names_in(spec: RawSpec, section: str) -> list[str]:
     """The keys of a top-level section. For `vars`, nested variables are listed too, by their dotted names."""
     if not isinstance(entries := spec.get(section), dict):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..base.files import write_json
+from ..base.typed import THIS_STEP
 from ..child.environment import planned_environment
 from ..hardware.host import cpu_kind
 from ..lane import Shard
@@ -36,7 +37,7 @@ def build_invocation(
 ) -> Invocation:
     """`folder` is where the task writes."""
     outputs = earlier_outputs(run, task)
-    by_step = {step: str(outputs[task_id]) for step, task_id in task.inputs.items()}
+    by_step = {step: str(outputs[task_id]) for step, task_id in task.inputs.items()} | {THIS_STEP: str(folder)}
     shard, node = task.shard or Shard(), node or Shard()
     filled = replace(plan, env=fill_outputs(plan.env, by_step))
     env = planned_environment(filled, {"PYTHONUNBUFFERED": "1", **os.environ}) | {
@@ -58,7 +59,8 @@ def build_invocation(
     call = LaneCall(
         step=task.step,
         lane=task.lane,
-        settings=fill_outputs(task.settings, by_step),
+        settings=task.settings,
+        folders=by_step,
         output=str(folder),
         progress_file=str(run.progress_file(task.id)),
         attempt=attempt,

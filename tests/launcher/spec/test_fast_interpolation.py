@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from launcher.base.errors import BadValue
+from launcher.base.scalars import Quoted
 from launcher.spec import fast_interpolation, omegaconf_adapter
 from launcher.spec.expansion_limits import check_expansion
 from launcher.spec.fast_interpolation import NeedsOmegaConf
@@ -22,15 +23,17 @@ ENVIRONMENT = {
     "ESCAPED_MARKER": "\\???",
     "null": "a variable with a keyword's name",
 }
-NUMBERS = [0, -3, 7, 0.5, -0.0, 1e22, 1e-7]
+NUMBERS = [Quoted("false"), Quoted("1e-3"), 0, -3, 7, 0.5, -0.0, 1e22, 1e-7]
 LITERALS = ["x", "/", " ", "é", "1", "1e-3", "null", "true", "$", "{", "}", "'", '"', ":", ",", "?", "??", "\n"]
 RESOLVERS = [
+    "${output}",
     "${output:train}",
     "${output:_a1}",
     *(f"${{oc.env:{name}}}" for name in ENVIRONMENT if name.isupper() and "MARKER" not in name),
 ]
 # Escapes, missing values, mistakes, and syntax that only OmegaConf knows.
 AWKWARD = [
+    *["\\${output}", "\\\\${output}", "${ output }", "${output.a}", "${output:.}", "${oc.select:output,x}"],
     *[
         "\\",
         "\\\\",
@@ -118,7 +121,16 @@ def test_random_specs_resolve_as_in_omegaconf():
     compared = [case for case in (random_case(rng) for _ in range(total)) if agrees(*case)]
     # Declining everything would agree too. So many specs, with each feature among them, must have been compared.
     assert len(compared) > 0.4 * total
-    features = ["${vars.deep.er.c}", "${vars.deep.er}", "${vars.list}", "${output:", "${oc.env:", "None", "1e+22"]
+    features = [
+        "${vars.deep.er.c}",
+        "${vars.deep.er}",
+        "${vars.list}",
+        "${output}",
+        "${output:",
+        "${oc.env:",
+        "None",
+        "1e+22",
+    ]
     counts = Counter(feature for spec, _ in compared for feature in features if feature in repr(spec))
     assert all(counts[feature] >= 10 for feature in features), counts
     assert sum(bool(point) for _, point in compared) > 0.2 * total

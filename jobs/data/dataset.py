@@ -61,7 +61,7 @@ class Dataset:
         self.vocabulary: str = record["vocabulary"]
         if vocabulary not in (None, self.vocabulary):
             raise LaneError(f"{folder} was made with another tokenizer. Make it again with this model.", key=key)
-        self._files = [folder / shard["file"] for shard in record["shards"]]
+        self.files = [folder / shard["file"] for shard in record["shards"]]
         self._offsets = np.cumsum([0, *(shard["samples"] for shard in record["shards"])])
 
     def __len__(self) -> int:
@@ -78,7 +78,7 @@ class Dataset:
         for row in rows:
             shard = np.searchsorted(self._offsets, row, side="right") - 1
             index = int(row - self._offsets[shard])
-            with safe_open(self._files[shard], "numpy") as file:
+            with safe_open(self.files[shard], "numpy") as file:
                 by_row.append([file.get_slice(key)[index : index + 1] for key in keys])
         return [np.concatenate(column) for column in zip(*by_row, strict=True)]
 

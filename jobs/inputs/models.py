@@ -23,7 +23,10 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 def model_folder(path: Path) -> Path:
     """The folder with the model's files. A step's output keeps them in `model/`."""
-    return path / "model" if (path / "model" / "config.json").is_file() else path
+    inner = path / "model"
+    return (
+        inner if (inner / "config.json").is_file() or (inner.is_dir() and not (path / "config.json").exists()) else path
+    )
 
 
 def hub_repo(source: ModelSource) -> str | None:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from launcher.lane import Lane, halvings
+from launcher.lane import Context, Lane, Metrics, halvings
 
+from ..inputs.completeness import require_complete
 from ..inputs.models import require_weights
 from ..packages import PACKAGES
 
@@ -22,7 +23,13 @@ def builtin_lane[Settings](settings: type[Settings], **fields: Any) -> Lane[Sett
     `fields` are the lane's other fields. They may also replace the defaults given here.
     """
     package = settings.__module__.removesuffix(".settings")
-    work = {"run": lazy(package, "run.run"), "rehearse": lazy(package, "run.rehearse")}
+
+    def run(settings: Settings, context: Context) -> Metrics:
+        require_complete(settings)
+        metrics: Metrics = lazy(package, "run.run")(settings, context)
+        return metrics
+
+    work = {"run": run, "rehearse": lazy(package, "run.rehearse")}
     return Lane(settings=settings, **{"require": require_weights, "packages": PACKAGES, **work, **fields})
 
 

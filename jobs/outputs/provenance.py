@@ -13,6 +13,7 @@ import numpy as np
 
 from launcher.lane import LaneError
 
+from ..inputs.completeness import MAKE_AGAIN, read_json_object
 from ..packages import PACKAGES
 
 FORMAT = 1
@@ -41,9 +42,15 @@ def read_provenance(folder: Path) -> JsonObject | None:
     return read_versioned(folder / _RECORD, FORMAT) if (folder / _RECORD).is_file() else None
 
 
+def require_provenance(folder: Path) -> JsonObject:
+    return read_versioned(folder / _RECORD, FORMAT)
+
+
 def read_versioned(path: Path, newest: int) -> JsonObject:
     """Reads a JSON record, and refuses one whose format version is above `newest`."""
-    record: JsonObject = json.loads(path.read_bytes())
+    record = read_json_object(path)
+    if not isinstance(record.get("format"), int):
+        raise LaneError(f"{path} has no `format`, so no lane wrote it. Rename it, or give a lane's output.")
     if record["format"] > newest:
         raise LaneError(f"{path} has format {record['format']}, and this release reads up to {newest}. Upgrade launch.")
     return record
@@ -74,4 +81,9 @@ def write_seen(folder: Path, fingerprints: Iterable[np.ndarray]) -> None:
 
 def read_seen(folder: Path) -> np.ndarray:
     """The sorted hashes that `write_seen` wrote, mapped from disk. Empty if the folder has none."""
-    return np.asarray(np.load(path, mmap_mode="r")) if (path := folder / _SEEN).is_file() else np.zeros(0, np.uint64)
+    if not (path := folder / _SEEN).is_file():
+        return np.zeros(0, np.uint64)
+    try:
+        return np.asarray(np.load(path, mmap_mode="r"))
+    except (ValueError, EOFError) as error:
+        raise LaneError(f"{path} is damaged ({error}). {MAKE_AGAIN}") from None

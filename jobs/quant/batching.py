@@ -162,16 +162,17 @@ def quantize_matrices(
         return matrix
 
     def work(kind: _Kind, members: list[_Member], size: int) -> int:
-        if not all(file_of(member).exists() for member in members):
+        # An attempt with another batch size may have rounded part of this batch.
+        if waiting := [member for member in members if not file_of(member).exists()]:
             is_tied = members[0][0] == TIED_TABLE
             batch_method = replace(method, damping=max(method.damping, _TIED_DAMPING)) if is_tied else method
-            batch, signs, device = list(map(matrix_of, members)), kind.signs, idle.get()
+            batch, signs, device = list(map(matrix_of, waiting)), kind.signs, idle.get()
             try:
                 with on_device(device):
                     results = quantize_batch(batch, size, signs, kind.format, batch_method, context.warn)
             finally:
                 idle.put(device)
-            for member, rounded in zip(members, results, strict=True):
+            for member, rounded in zip(waiting, results, strict=True):
                 save_arrays(file_of(member), rounded._asdict())
         return len(members) * kind.rows * kind.columns
 

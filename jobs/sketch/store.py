@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 
 from launcher.lane import LaneError
 
+from ..inputs.completeness import MAKE_AGAIN
 from ..model.layers import LayerPath, Matrices, embedding_layers, layer_name, linear_layers
 from ..outputs.files import save_arrays
 from ..runtime.compiled import placeholder_array
@@ -41,9 +42,18 @@ def save_sketch(sketch: Sketch, folder: Path) -> None:
 def load_sketch(folder: Path) -> Sketch:
     if not folder.is_dir():
         raise LaneError(f"{folder.parent} holds no sketch. Give the output of a yaqa.calibrate step.", key="sketch")
+    try:
+        stored = PreconditionerDict.restore(folder)
+    except MemoryError:
+        raise
+    except Exception as error:  # orbax raises a different type for each file that can be missing or damaged.
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        raise LaneError(
+            f"the sketch in {folder} is incomplete or damaged ({reason}). {MAKE_AGAIN}", key="sketch"
+        ) from None
     return {
         path[1:]: _swap_tied(path[1:], jax.tree.map(np.asarray, Factors(each.input_block_tril, each.output_block_tril)))
-        for path, each in PreconditionerDict.restore(folder).items()
+        for path, each in stored.items()
     }
 
 

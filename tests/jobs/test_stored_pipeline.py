@@ -51,22 +51,24 @@ def test_finished_outputs_open_whole(stored, run_lane):
     assert read_provenance(again / "model")["settings"].keys() == history["settings"].keys()
 
 
-def test_an_interrupted_calibration_resumes(stored, run_lane, capsys):
-    output = stored / "calibrating"
-    run_lane("yaqa.calibrate", {"output": output}, model=stored / "imported", data=stored / "train.txt", **TEXT)
-    assert "resuming from the checkpoint at step 2" in capsys.readouterr().out
+@pytest.mark.parametrize(("changes", "step"), [({}, 2), ({"batch_size": 2, "layer_groups": 2}, 4)])
+def test_an_interrupted_calibration_resumes(stored, run_lane, capsys, changes, step):
+    output, settings = stored / "calibrating", TEXT | changes
+    run_lane("yaqa.calibrate", {"output": output}, model=stored / "imported", data=stored / "train.txt", **settings)
+    assert f"resuming from the checkpoint at step {step}, after 8 samples" in capsys.readouterr().out
 
     assert_close(load_sketch(output / "sketch"), load_sketch(stored / "calibrated/sketch"))
     assert not (output / "unfinished").exists()
 
 
-def test_an_interrupted_training_resumes(stored, run_lane, capsys):
+@pytest.mark.parametrize("microbatch_size", [4, 2])
+def test_an_interrupted_training_resumes(stored, run_lane, capsys, microbatch_size):
     output = stored / "training"
     folders = {"model": "quantized", "original": "imported", "sketch": "calibrated", "data": "dataset"}
     settings = {key: stored / name for key, name in (folders | {"validation": "dataset"}).items()}
     labels = set()
     context = {"output": output, "progress": lambda label, *_: labels.add(label)}
-    _, metrics = run_lane("qad.train", context, **settings, steps=4, validations=2)
+    _, metrics = run_lane("qad.train", context, **settings, steps=4, validations=2, microbatch_size=microbatch_size)
     assert "resuming from the checkpoint at step 3" in capsys.readouterr().out and labels == {"training"}
 
     actual, expected = (json.loads((folder / "losses.json").read_text()) for folder in (output, stored / "trained"))

@@ -14,7 +14,7 @@ from ...model.loading import load_model, rehearsed_model
 from ...model.placement import on_devices
 from ...model.sequences import batches, placeholder_sequences
 from ...outputs.files import UNFINISHED, remove_unfinished
-from ...outputs.provenance import JsonObject, read_provenance, read_seen, write_provenance, write_seen
+from ...outputs.provenance import JsonObject, read_seen, require_provenance, write_provenance, write_seen
 from ...runtime.checkpoint import checkpointing, load_checkpoint
 from ...runtime.compiled import rehearsing, size_bytes
 from ...runtime.mesh import batch_rows
@@ -22,6 +22,7 @@ from ...runtime.nodes import leave_nodes
 from ...sketch import store
 from ...sketch.calibrator import Calibrator, sketch_passes
 from ...sketch.facts import output_factor_limit
+from ...sketch.resuming import SAMPLES_DONE, remaining_groups, remove_finished_sums, saved_sums, sums_file
 from ...sketch.store import SKETCH_FOLDER, Sketch, placeholder_sketch
 from .settings import Settings
 
@@ -67,33 +68,42 @@ def _sketch_groups(settings: Settings, context: Context, network: Network, corpu
     """Makes all the passes over the data for each group in turn, resuming from whatever an earlier attempt saved."""
     groups, passes = _groups(settings, network), sketch_passes(settings.sketch, settings.passes)
     rows = batch_rows(network.sharding, min(settings.batch_size, len(samples)))
-    work = [(kind, batch) for kind in passes for batch in batches(samples, rows)]
     folder = context.output / UNFINISHED
     sketch: Sketch = {}
-    # An attempt that ran out of memory used other groups or batch sizes. The layers that it finished are still good.
     for part in sorted(folder.glob("group-*.safetensors")):
         sketch |= store.load_part(part)
-    for group, layers in enumerate(groups):
-        if {network.block_path(index) for index in layers} <= {path[:3] for path in sketch}:
-            continue
-        calibrator = _calibrator(settings, network, layers)
-        checkpoint, done = folder / f"sums-{layers.start}-{layers.stop}-by-{rows}.safetensors", 0
-        if checkpoint.exists():
-            calibrator.state, done = load_checkpoint(checkpoint, calibrator.state)
-            print(f"resuming from the checkpoint at step {done}")
-        context.progress("calibrating", group * len(work) + done, len(groups) * len(work))
-        with checkpointing(checkpoint, settings.checkpoint_seconds, context) as save_if_due:
-            for step, (kind, batch) in enumerate(work[done:], start=done + 1):
+    blocks = {path[:3] for path in sketch}
+    finished = {index for index in range(groups[-1].stop) if network.block_path(index) in blocks}
+    remaining = remaining_groups(groups, finished, saved_sums(folder, len(samples)))
+    # The bar counts batches, and what is done already counts as the batches that it would have taken.
+    steps = len(passes) * len(batches(samples, rows))
+    skipped = sum(finished.issuperset(layers) for layers in groups)
+    total = (skipped + len(remaining)) * steps
+    for group, (layers, saved) in enumerate(remaining, start=skipped):
+        calibrator, done = _calibrator(settings, network, layers), saved.samples_done if saved else 0
+        work = [
+            (kind, batch)
+            for number, kind in enumerate(passes)
+            for batch in batches(samples[max(0, done - number * len(samples)) :], rows)
+        ]
+        if saved:
+            calibrator.state, _ = load_checkpoint(saved.file, calibrator.state)
+            print(f"resuming from the checkpoint at step {steps - len(work)}, after {done} samples")
+        context.progress("calibrating", first := (group + 1) * steps - len(work), total)
+        with checkpointing(sums_file(folder, layers), settings.checkpoint_seconds, context) as save_if_due:
+            for step, (kind, batch) in enumerate(work, start=first + 1):
                 if batch.start == samples.start:
                     calibrator.begin(kind)
                 calibrator.add(kind, corpus[batch], batch, rows)
-                context.progress("calibrating", group * len(work) + step, len(groups) * len(work))
-                save_if_due(calibrator.state, step)
-        sketch |= (finished := calibrator.sketch(len(samples)))
+                done += len(batch)
+                context.progress("calibrating", step, total)
+                save_if_due(calibrator.state, {SAMPLES_DONE: done})
+        sketch |= (factors := calibrator.sketch(len(samples)))
+        finished.update(layers)
         del calibrator
-        if context.node.index == 0 and layers != groups[-1]:
-            store.save_part(finished, folder / f"group-{layers.start}-{layers.stop}.safetensors")
-            checkpoint.unlink(missing_ok=True)
+        if context.node.index == 0 and layers.stop != groups[-1].stop:
+            store.save_part(factors, folder / f"group-{layers.start}-{layers.stop}.safetensors")
+            remove_finished_sums(folder, finished)
     return sketch
 
 
@@ -125,7 +135,7 @@ def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
 
 def merge(settings: Settings, shards: Sequence[Path], context: Context) -> Metrics:
     """Averages the shards' sketches, weighted by their numbers of samples."""
-    counts = [(read_provenance(shard) or {})["counts"] for shard in shards]
+    counts = [require_provenance(shard)["counts"] for shard in shards]
     total: Sketch = {}
     for shard, shard_counts in zip(context.track("merging", shards), counts, strict=True):
         store.add_sketch(total, store.load_sketch(shard / SKETCH_FOLDER), shard_counts["samples"] / settings.samples)

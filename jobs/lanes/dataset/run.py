@@ -8,8 +8,9 @@ from launcher.lane import Context, Metrics, Rehearsal, link_or_copy
 
 from ...data.corpus import read_corpus
 from ...data.counts import as_metrics, count_tokens
-from ...data.dataset import Dataset, shard_path, shard_paths, write_record, write_shard, written_rows
+from ...data.dataset import Dataset, shard_path, write_record, write_shard, written_rows
 from ...data.fingerprints import fingerprint
+from ...inputs.completeness import check_dataset
 from ...inputs.data import describe_data, may_have_prompts, source_folders
 from ...inputs.models import model_folder
 from ...model.generation import Sampling, roll_out, teacher_targets
@@ -77,7 +78,8 @@ def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
 
 def merge(settings: Settings, shards: Sequence[Path], context: Context) -> Metrics:
     for shard in context.track("merging", shards):
-        for path in shard_paths(shard):
+        check_dataset(shard)
+        for path in Dataset(shard).files:
             link_or_copy(path, context.output / path.name)
     return _finish(settings, context.output, Dataset(shards[0]).vocabulary)
 

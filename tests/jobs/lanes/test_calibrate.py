@@ -1,4 +1,5 @@
 import signal
+from collections import Counter
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +9,7 @@ from stock import assert_close, interrupted_at, write_records
 
 from launcher.lane import LaneError, Shard
 from launcher_jobs.model.layers import linear_layers
-from launcher_jobs.sketch.calibrator import sketch_passes
+from launcher_jobs.sketch.calibrator import Calibrator, sketch_passes
 from launcher_jobs.sketch.store import load_sketch
 
 
@@ -57,6 +58,31 @@ def test_layer_groups_and_interruptions_change_nothing(run_lane, imported, texts
     assert shown == [*range(1, steps + 1), steps, steps + 1, steps + 2, *range(steps + 2, 2 * steps + 1)]
     assert_close(load_sketch(tmp_path / "sketch"), load_sketch(whole / "sketch"))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["provenance.json", "seen.npy", "sketch"]
+
+
+@pytest.mark.parametrize("kind", ["b", "a"])
+def test_other_batches_and_groups_repeat_no_work(run_lane, imported, texts, tmp_path, monkeypatch, kind):
+    settings = {"model": imported, "data": texts / "train.txt", "samples": 12, "tokens": 32, "sketch": kind}
+    whole, _ = run_lane("yaqa.calibrate", **settings)
+    added, add, batches_left = Counter(), Calibrator.add, 0
+
+    def counting(self, kind, batch, samples, rows):
+        nonlocal batches_left
+        add(self, kind, batch, samples, rows)
+        added.update((layer, sample) for layer in self._layers for sample in samples)
+        if (batches_left := batches_left - 1) == 0:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Calibrator, "add", counting)
+    for batch_size, layer_groups in [(2, 1), (4, 2), (2, 1), (4, 1)]:
+        batches_left = 1 if kind == "b" else 3
+        with pytest.raises(SystemExit):
+            run_lane(
+                "yaqa.calibrate", {"output": tmp_path}, **settings, batch_size=batch_size, layer_groups=layer_groups
+            )
+    run_lane("yaqa.calibrate", {"output": tmp_path}, **settings)
+    assert set(added.values()) == {len(sketch_passes(kind, 3))}
+    assert_close(load_sketch(tmp_path / "sketch"), load_sketch(whole / "sketch"))
 
 
 def test_answers_are_not_written_twice(run_lane, imported, tmp_path):

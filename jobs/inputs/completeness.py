@@ -1,0 +1,99 @@
+"""Checks, as a task starts, that the models and data that its settings name have all their files, and whole."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from launcher.lane import LaneError
+
+from .data import DATASET_RECORD, check_data, is_dataset, weighted_sources
+from .models import is_lalamo_folder, model_folder, pin_model, require_weights
+
+MAKE_AGAIN = "Restore it, or run the step that made it again."
+
+_WEIGHTS_INDEX = "model.safetensors.index.json"
+
+
+def require_complete(settings: object) -> None:
+    """`prepare` cannot see an earlier step's output, and files may have changed since it ran."""
+    for key in ("model", "original"):
+        if (model := getattr(settings, key, None)) is not None:
+            pin_model(model, key)
+    require_weights(settings)
+    for key in ("model", "original"):
+        if isinstance(model := getattr(settings, key, None), Path):
+            with _blaming(key):
+                _check_model(model_folder(model))
+    if isinstance(sketch := getattr(settings, "sketch", None), Path):
+        with _blaming("sketch"):
+            _check_records(sketch, "provenance.json")
+    for key in ("data", "validation"):
+        if (data := getattr(settings, key, None)) is not None:
+            with _blaming(key):
+                for part in weighted_sources(data):
+                    if isinstance(part.source, Path):
+                        check_dataset(part.source)
+                    # Only a lane with `samples` reads text. Asking the hub again would gain nothing.
+                    if hasattr(settings, "samples") and not str(part.source).startswith("hf://"):
+                        check_data((part,), key, samples=1)
+
+
+def check_dataset(folder: Path) -> None:
+    """Refuses a `qad.dataset` output that lacks its record or a shard. Any other path passes."""
+    if is_dataset(folder) or any(folder.glob("shard-*.safetensors")):
+        for shard in read_json_object(folder / DATASET_RECORD).get("shards", ()):
+            _check_arrays(folder / shard["file"])
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise LaneError(f"there is no {path}. {MAKE_AGAIN}") from None
+    except (OSError, ValueError) as error:
+        raise LaneError(f"{path} is damaged ({error}). {MAKE_AGAIN}") from None
+    if not isinstance(record, dict):
+        raise LaneError(f"{path} is damaged (it is not a JSON object). {MAKE_AGAIN}")
+    return record
+
+
+@contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except LaneError as error:
+        raise LaneError(str(error), key=key) from None
+
+
+def _check_model(folder: Path) -> None:
+    weights = {path.name for path in folder.glob("*.safetensors")}
+    if is_lalamo_folder(folder):
+        weights = {"model.safetensors"}
+    # A model that was saved again as one file may have its old index beside it.
+    elif (folder / _WEIGHTS_INDEX).exists() and "model.safetensors" not in weights:
+        weights |= set(read_json_object(folder / _WEIGHTS_INDEX).get("weight_map", {}).values())
+    for name in sorted(weights):
+        _check_arrays(folder / name)
+    _check_records(folder, "tokenizer.json", "tokenizer_config.json", "generation_config.json", "provenance.json")
+
+
+def _check_records(folder: Path, *names: str) -> None:
+    """Checks those of the JSON files that exist."""
+    for name in names:
+        if (folder / name).exists():
+            read_json_object(folder / name)
+
+
+def _check_arrays(path: Path) -> None:
+    """Opening a safetensors file reads only its header, and checks the file's length against it."""
+    from safetensors import SafetensorError, safe_open  # The base install lacks it: see the note in models.py.
+
+    if not path.is_file():
+        raise LaneError(f"there is no {path}. {MAKE_AGAIN}")
+    try:
+        with safe_open(path, "numpy"):
+            pass
+    except (OSError, SafetensorError) as error:
+        raise LaneError(f"{path} is cut short or damaged ({error}). {MAKE_AGAIN}") from None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf, errors
+from omegaconf import DictConfig, ListConfig, OmegaConf, errors
 from omegaconf.grammar_visitor import GrammarVisitor
 
 from ..base.errors import BadValue, Key, suggest
@@ -22,6 +22,8 @@ _SHELL_HINT = (
 _TOO_DEEP = f"${{...}} are nested too deep, or lead through more than {MAX_CHAIN_LENGTH} values. Use fewer."
 # `${output}`, after the backslashes that escape only each other.
 _OWN_OUTPUT = re.compile(r"(?<!\\)((?:\\\\)*)\$\{\s*output\s*\}")
+# What can lead to a value that `expansion_limits` cannot foresee: nested interpolations, and resolvers that parse.
+_COMPUTED = re.compile(r"\$\{[^}$]*\$|\$\{\s*oc\.(?!env)")
 # How many interpolations one point may take, beyond a whole chain for each that is written.
 _SPARE_INTERPOLATIONS = 10_000
 # A text is counted again at each reference that it passes through, so this is above the limit for the result.
@@ -52,6 +54,8 @@ def resolve(spec: RawSpec, point: Mapping[str, Plain], section: str | None = Non
         for key, value in point.items():
             _update(config, key, map_text(value, _with_own_output), merge=False)
         node = config if section is None else config.get(section)
+        if _COMPUTED.search(repr((spec, point))) and _resolved_size(node, {}) > MAX_EXPANDED_BYTES:
+            raise BadValue((), f"the spec's ${{...}} expand to more than {MAX_EXPANDED}. Use fewer.")
         return OmegaConf.to_container(node, resolve=True, throw_on_missing=True) if OmegaConf.is_config(node) else node
 
 
@@ -63,6 +67,17 @@ def _create(spec: RawSpec) -> DictConfig:
 def _with_own_output(text: str) -> str:
     """Writes `${output}` as a call of the resolver, since OmegaConf would take it for a key."""
     return _OWN_OUTPUT.sub(rf"\1{OWN_OUTPUT}", text) if "${" in text else text
+
+
+def _resolved_size(node: object, known: dict[int, tuple[object, int]]) -> int:
+    """The size of a node once resolved. A list or mapping that many values refer to is measured only once."""
+    if not isinstance(node, DictConfig | ListConfig):
+        return len(str(node))
+    if id(node) not in known:
+        names: list[Any] = list(node) if isinstance(node, DictConfig) else list(range(len(node)))
+        # The node is kept with its size, so that no other takes its id.
+        known[id(node)] = node, sum(1 + _resolved_size(node[name], known) for name in names)
+    return known[id(node)][1]
 
 
 @contextmanager

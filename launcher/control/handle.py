@@ -138,6 +138,7 @@ class RunHandle:
         if not self.is_active:
             if not self.backend.has_strays(self.run):
                 return False
+            self._notify(f"note: ending the processes that run {self.run.id} left behind.")
             # Its tasks were taken for lost, and are read again as cancelled.
             self._start_watching()
         self.request_cancel()

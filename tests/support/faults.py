@@ -36,7 +36,8 @@ JOB = """
     echo "$1" >> starts
     name=$1; shift
     : > "$LAUNCH_OUTPUT/result"
-    (for line in 1 2 3 4; do echo "$name $line" >> "$LAUNCH_OUTPUT/result" || exit 1; sleep 0.02; done) &
+    (for line in 1 2 3 4; do echo "$name $line" >> "$LAUNCH_OUTPUT/result" || exit 1; sleep 0.02; done
+     while [ -e hold ]; do sleep 0.02; done) &
     wait $! || exit 1
     for input in "$@"; do cat "$input/result" >> "$LAUNCH_OUTPUT/result" || exit 1; done
 """
@@ -164,6 +165,8 @@ def _trial(workspace, fault, generator):
 
 
 def _cancel(workspace, fault, generator, submitter):
+    # Otherwise the run could end in the time that `cancel` takes to start.
+    hold = workspace.write("hold", "")
     number, targets = CANCELS[fault]
     roles = by_role(workspace, submitter)
     strike([process for role in targets for process in roles.get(role, ())], number)
@@ -172,7 +175,8 @@ def _cancel(workspace, fault, generator, submitter):
     result = workspace.launch("cancel", "--json")
     assert [process for process in processes(workspace) if process.pid != submitter.pid] == []
     state = json.loads(result.stdout)["state"]
-    assert state != "running"
+    assert state == "cancelled" or "already ended" in result.stderr
+    hold.unlink()
     return state == "cancelled"
 
 

@@ -26,6 +26,8 @@ class Spending:
     def add(self, cost: float) -> float:
         """Adds a cost that no status holds yet, and returns the total. What cannot be written now is, the next time."""
         self._unwritten += cost
+        if not self._unwritten and (total := self._stored()) is not None:
+            return total
         deadline = time.monotonic() + _LOCK_SECONDS
         with suppress(OSError):
             while (lock := try_lock(self._path)) is None and time.monotonic() < deadline:
@@ -39,8 +41,12 @@ class Spending:
                 return total
         return self._total()
 
-    def _total(self) -> float:
+    def _stored(self) -> float | None:
         try:
-            return float(self._path.read_bytes()) + self._unwritten
+            return float(self._path.read_bytes())
         except (OSError, ValueError):
-            return self._run.cost_so_far() + self._unwritten
+            return None
+
+    def _total(self) -> float:
+        stored = self._stored()
+        return (self._run.cost_so_far() if stored is None else stored) + self._unwritten

@@ -24,6 +24,7 @@ NOT_SAVED = {
     "only_earlier": ("echo 1 > model.pt", "exit"),
     "killed_in_mid_write": ("", "exec 3> model.pt; echo half >&3; sleep 600"),
     "killed_between_two_files": ("", "echo 1 > model.pt; sleep 600; echo 1 > optimizer.pt"),
+    "open_when_the_signal_ended_it": ("exec 3> model.pt; echo 11 >&3", "echo 2 > model.pt; trap - TERM; kill $$"),
     "crashed": ("", "echo half > model.pt; kill -SEGV $$"),
     "temporary": ("", "mkdir 5.orbax-checkpoint-tmp-1; echo 1 | tee a.tmp b.partial .c tmpab12cd_x 5.*-1/d; exit"),
     "reports": ("", "echo {} | tee curves.jsonl metrics.json train.log; exit"),

@@ -99,7 +99,11 @@ class Shard:
         return range(total * self.index // self.count, total * (self.index + 1) // self.count)
 
 
-def _ignore(*arguments: object, **values: float) -> None:
+def _ignore_progress(label: str, done: int, total: int) -> None:
+    pass
+
+
+def _ignore_log(step: int, **values: float) -> None:
     pass
 
 
@@ -123,10 +127,10 @@ class Context:
     # The memory that each card has for arrays, if it is known.
     memory_bytes: int | None = None
     attempt: int = 1
-    progress: Callable[[str, int, int], None] = _ignore
+    progress: Callable[[str, int, int], None] = _ignore_progress
     warn: Callable[[str], None] = _print_warning
     # Adds a point to each named curve, as in `log(step, loss=0.3)`, for `launch report` and TensorBoard.
-    log: Callable[..., None] = _ignore
+    log: Callable[..., None] = _ignore_log
 
     def track[Item](self, label: str, items: Sequence[Item]) -> Iterator[Item]:
         """Iterates over `items`, moving the task's progress bar."""

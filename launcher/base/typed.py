@@ -121,6 +121,8 @@ def paths_in(value: object, key: Key = ()) -> Iterator[tuple[Key, Path]]:
 
 
 def _unalias(kind: object) -> Any:
+    if hasattr(kind, "__metadata__"):
+        return _unalias(get_args(kind)[0])
     if isinstance(kind, NewType):
         return _unalias(kind.__supertype__)
     return _unalias(kind.__value__) if isinstance(kind, TypeAliasType) else kind
@@ -131,7 +133,9 @@ def _structure(kind: Any, value: object, key: Key, is_setting: bool) -> Any:
         return value
     if kind is Plain or (kind := _unalias(kind)) is Any or kind is object:
         return _untyped(value) if is_setting else value
-    origin, arguments = (kind, ()) if type(kind) is type else (get_origin(kind) or kind, get_args(kind))
+    # `get_origin` and `get_args` are slow, and a large sweep comes here very often.
+    origin = UnionType if type(kind) is UnionType else getattr(kind, "__origin__", kind)
+    arguments = getattr(kind, "__args__", ())
     if origin in (Union, UnionType):
         return _union(arguments, value, key, is_setting)
     if origin in _COLLECTIONS:
@@ -182,6 +186,8 @@ def _untyped(value: object) -> object:
 def _collection(origin: type, arguments: tuple[object, ...], value: object, key: Key, is_setting: bool) -> object:
     if not isinstance(value, list | tuple):
         raise BadValue(key, f"expected a list, as in [a, b], and got {_describe(value)}.")
+    if arguments == (str, ...) and all(type(item) is str and "\0" not in item for item in value):
+        return tuple(value)
     is_fixed = origin is tuple and arguments and arguments[-1] is not ...
     if is_fixed and len(value) != len(arguments):
         names = ", ".join(map(type_name, arguments))
@@ -196,8 +202,10 @@ def _collection(origin: type, arguments: tuple[object, ...], value: object, key:
         ) from None
 
 
-def _dict(key_kind: object, item_kind: object, *, value: object, key: Key, is_setting: bool) -> dict[object, object]:
-    result = {}
+def _dict(key_kind: object, item_kind: object, *, value: object, key: Key, is_setting: bool) -> object:
+    if key_kind is str and item_kind is Plain and not is_setting:
+        return {**_mapping(value, key)}
+    result: dict[object, object] = {}
     for name, item in _mapping(value, key).items():
         typed_name = name if key_kind is str else _structure(key_kind, name, (*key, name), False)
         if typed_name in result:
@@ -269,9 +277,9 @@ def _nested(mapping: Mapping[str, object], key: Key) -> dict[str, dict[str, obje
 
 
 def _check_bounds(value: object, metadata: Mapping[str, float | None], key: Key) -> None:
-    minimum, maximum = metadata.get("minimum"), metadata.get("maximum")
-    if not isinstance(value, int | float):
+    if not metadata or not isinstance(value, int | float):
         return
+    minimum, maximum = metadata.get("minimum"), metadata.get("maximum")
     if minimum is not None and value < minimum:
         raise BadValue(key, f"{value} is too small. Use {minimum} or more.")
     if maximum is not None and value > maximum:

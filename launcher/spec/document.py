@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 from ..base import yaml_text
 from ..base.errors import BadValue, Key, LaunchError, suggest
@@ -79,7 +80,7 @@ class Document:
             point = dict(zip(axes, values, strict=True))
             if has_references:
                 self._check_point(point)
-            yield point, structure(dict[str, Plain], self._resolve(point))
+            yield point, cast(RawSpec, self._resolve(point))
 
     def _check_point(self, point: RawSpec) -> None:
         """Checks the limits on the spec with these swept values in it."""

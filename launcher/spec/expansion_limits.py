@@ -21,6 +21,8 @@ _BRACKET = re.compile(r"\$\{|[\[\]{}]")
 
 def text_size(value: Plain) -> int:
     """The number of characters in the keys and values of nested data."""
+    if isinstance(value, str):
+        return len(value)
     if isinstance(value, dict):
         return sum(map(len, value)) + sum(map(text_size, value.values()))
     return len(value) + sum(map(text_size, value)) if isinstance(value, list) else len(str(value))

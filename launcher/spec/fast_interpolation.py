@@ -18,6 +18,7 @@ _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _SIMPLE = re.compile(rf"(\$\{{(?:{_NAME}(?:\.{_NAME})*|(?:output|oc\.env):{_NAME})\}})")
 # OmegaConf reads these arguments of a resolver as None, booleans and numbers, and not as names.
 _KEYWORD_ARGUMENT = re.compile(r":(null|true|false|inf|nan)\}", re.I)
+_PLAIN_KEY = re.compile(r"[\w-]+")
 _ENV_PREFIX = "${oc.env:"
 # OmegaConf's marker for a value that the user has yet to give.
 _MISSING = "???"
@@ -79,9 +80,9 @@ def _with_value(tree: Plain, key: list[str], value: Plain) -> Plain:
     """A copy of `tree` with `value` at `key`. Only the dicts along the key are copied."""
     if not key:
         # OmegaConf refuses a malformed interpolation even in a value that the sweep replaces.
-        if "${" in _SIMPLE.sub("", str(tree)):
+        if "${" in (text := str(tree)) and "${" in _SIMPLE.sub("", text):
             raise NeedsOmegaConf
         return value
-    if not isinstance(tree, dict) or not re.fullmatch(r"[\w-]+", key[0]):
+    if not isinstance(tree, dict) or not _PLAIN_KEY.fullmatch(key[0]):
         raise NeedsOmegaConf
     return tree | {key[0]: _with_value(tree.get(key[0], {}), key[1:], value)}

@@ -128,8 +128,8 @@ class _Builder:
     def _parse(self, spec: RawSpec) -> dict[str, tuple[Step, str, int]]:
         """Each step with its identity and size, by name. A step that the sweep leaves alone is validated once."""
         check_keys(spec, _TOP_KEYS, ())
-        structure(dict[str, Plain], spec.get("vars"), ("vars",))
-        raw_steps = structure(dict[str, Plain], spec.get("steps"), ("steps",))
+        _section(spec, "vars")
+        raw_steps = _section(spec, "steps")
         raw_steps = {name: step for name, step in raw_steps.items() if step is not None}
         if not raw_steps:
             raise BadValue(("steps",), "the spec has no steps. Add one, as in `steps: {hello: {command: [echo, hi]}}`.")
@@ -175,6 +175,10 @@ class _Builder:
             seen[name] += 1
             tasks += _expand_shards(node)
         return tuple(tasks)
+
+
+def _section(spec: RawSpec, name: str) -> RawSpec:
+    return section if isinstance(section := spec.get(name), dict) else structure(dict[str, Plain], section, (name,))
 
 
 def _check_size(size: int, step: str) -> None:

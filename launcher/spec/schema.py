@@ -107,18 +107,19 @@ class Task:
 
 def map_text(value: object, change: Callable[[str], object]) -> Any:
     """A copy of nested data with `change` applied to every string. Tuples become lists."""
+    if isinstance(value, str):
+        return change(value)
     if isinstance(value, dict):
         return {key: map_text(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [map_text(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+    return [map_text(item, change) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def referenced_steps(value: object) -> list[str]:
     """The name of the step in each `${output:STEP}` in nested data."""
+    if not value or OUTPUT_PREFIX not in repr(value):
+        return []
     steps: list[str] = []
-    if OUTPUT_PREFIX in repr(value):
-        map_text(value, lambda text: steps.extend(_OUTPUT_REFERENCE.findall(text)))
+    map_text(value, lambda text: steps.extend(_OUTPUT_REFERENCE.findall(text)))
     return [step for step in steps if step != THIS_STEP]
 
 

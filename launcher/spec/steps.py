@@ -53,6 +53,9 @@ class _StepKeys:
     cache: bool | None = None
 
 
+_ALL_STEP_KEYS = (*typed_fields(_StepKeys), "with", *OPTION_KEYS)
+
+
 @dataclass(frozen=True)
 class Step:
     """A validated step. Its `task` has no id, point or edges yet, as those depend on the rest of the graph."""
@@ -111,20 +114,20 @@ def parse_step(
         raise BadValue(key, "a step's name is up to 64 letters, digits, `_` and `-`. Rename it.")
     if not isinstance(raw_step, dict):
         raise BadValue(key, "a step is `key: value` pairs, with a `lane` or a `command`.")
-    check_keys(raw_step, (*typed_fields(_StepKeys), "with", *OPTION_KEYS), key)
+    check_keys(raw_step, _ALL_STEP_KEYS, key)
     if isinstance(raw_step.get("command"), str):
         raise BadValue((*key, "command"), 'expected a list, as in [python, train.py] or [bash, -c, "a | b"].')
     keys = structure(_StepKeys, {name: raw_step[name] for name in typed_fields(_StepKeys) if name in raw_step}, key)
     if bool(keys.lane) == bool(keys.command):
         raise BadValue(key, "a step has either a `lane` or a `command`. Give exactly one.")
 
-    if (text := repr((shared, [raw_step.get(option) for option in OPTION_KEYS]))) not in options_cache:
+    if (text := repr((shared, [item for item in raw_step.items() if item[0] in OPTION_KEYS]))) not in options_cache:
         options_cache[text] = _step_options(raw_step, shared, flags, key)
-    task = Task(id=name, step=name, options=options_cache[text])
+    options = options_cache[text]
     if keys.lane:
-        task, settings = _lane_task(task, keys, raw_step.get("with"), key)
+        task, settings = _lane_task(Task(id=name, step=name, options=options), keys, raw_step.get("with"), key)
     else:
-        task, settings = _command_task(task, keys, raw_step, key), None
+        task, settings = _command_task(options, keys, raw_step, key), None
     for part in ("inputs", "code", "python"):
         if (value := raw_step.get(part, shared.get(part))) and OWN_OUTPUT in repr(value):
             problem = "${output} is empty until the task has run. Use it in `command`, `env` or `with`."
@@ -138,7 +141,7 @@ def parse_step(
             if other not in step_names:
                 raise BadValue((*key, part), f"there is no step {other!r}. {suggest(other, step_names)}")
     # Taken from the prepared settings, since a lane may have dropped an input that it will not use.
-    reads = referenced_steps([task.settings, task.command, task.options.env]) + edges["inputs"]
+    reads = referenced_steps(task.settings) + edges["command"] + edges["env"] + edges["inputs"]
     return Step(task, keys.shards, tuple(dict.fromkeys(reads)), keys.needs, settings)
 
 
@@ -233,7 +236,7 @@ def _speed_settings[Settings](lane: Lane[Settings], settings: Settings) -> tuple
     )
 
 
-def _command_task(task: Task, keys: _StepKeys, raw_step: Mapping[str, Plain], key: Key) -> Task:
+def _command_task(options: Options, keys: _StepKeys, raw_step: Mapping[str, Plain], key: Key) -> Task:
     if raw_step.get("with"):
         raise BadValue((*key, "with"), "only a lane takes `with`. Put a command's settings in its arguments or `env`.")
     command = keys.command or ()
@@ -242,7 +245,8 @@ def _command_task(task: Task, keys: _StepKeys, raw_step: Mapping[str, Plain], ke
     scripts += [program for program in command[:1] if "/" in program]
     # Unlike `Path.is_file`, this does not raise for an argument that is too long to be a file's name.
     paths = [Path(script).absolute() for script in scripts if keys.cache and os.path.isfile(script)]  # noqa: PTH113
-    return replace(task, command=command, files=_files(paths), code=keys.code, cache=bool(keys.cache))
+    name, files, cache = key[-1], _files(paths), bool(keys.cache)
+    return Task(id=name, step=name, options=options, command=command, files=files, code=keys.code, cache=cache)
 
 
 def _with_inputs(task: Task, inputs: Sequence[str], key: Key) -> Task:

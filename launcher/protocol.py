@@ -51,6 +51,8 @@ class LaneCall(Call):
     # What each `${output:STEP}` in the settings stands for, by step name.
     folders: dict[str, str] = field(default_factory=dict)
     usage_file: str | None = None
+    # The names of the variables whose values the child hides in its progress, warnings and curves.
+    secrets: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

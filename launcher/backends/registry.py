@@ -34,7 +34,11 @@ def choose_backend(name: str) -> Backend:
 
 def backend_of(run: Run) -> Backend:
     """The run's backend, with the settings that the run was submitted with."""
-    return _build(run.record.backend, run.record.site, run.record.backend)
+    record = run.record
+    try:
+        return _build(record.backend, record.site, record.backend)
+    except LaunchError as error:
+        raise LaunchError(f"run {run.id} cannot be opened: {error}") from None
 
 
 def _is_installed(kind: str) -> bool:

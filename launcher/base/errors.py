@@ -16,6 +16,10 @@ class Refusal(LaunchError):
     exit_status = 3
 
 
+class Damaged(LaunchError, ValueError):
+    """A stored record does not hold what the launcher wrote there."""
+
+
 # The path to a value in a YAML document, as in ("steps", "train", "command").
 type Key = tuple[str, ...]
 

@@ -1,19 +1,53 @@
 """Atomic writes and file locks. All of the launcher's stored state relies on these two."""
 
+import errno
 import fcntl
 import glob
 import json
 import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from .errors import LaunchError
+from .errors import BadValue, Damaged, LaunchError
+from .secrets import hide
+from .text import shorten
 from .typed import structure, unstructure
 
 
+def open_regular(path: Path) -> IO[bytes]:
+    """Opens a file to read. Raises `OSError` for a pipe or a device, whose reading might never end."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "not a regular file", str(path))
+    return os.fdopen(descriptor, "rb")
+
+
 def read_json[Record](kind: type[Record], path: Path) -> Record:
-    """Raises `ValueError` if the file is not JSON, and `BadValue` if it does not hold a `kind`."""
-    return structure(kind, json.loads(path.read_bytes()))
+    """Raises `Damaged` if the file does not hold a `kind`, and `FileNotFoundError` if there is none."""
+    with reading_record(path) as data:
+        return structure(kind, data)
+
+
+@contextmanager
+def reading_record(path: Path) -> Iterator[object]:
+    """Yields the file's JSON. A `ValueError` or a `BadValue` in the block becomes a `Damaged` that names the file."""
+    try:
+        with open_regular(path) as file:
+            data = json.load(file)
+        if data is None:
+            raise ValueError("it holds nothing")
+        yield data
+    except OSError as error:
+        # Any other error, such as too many open files, says nothing about the record.
+        if error.errno not in (errno.EINVAL, errno.ENOTDIR, errno.ELOOP, errno.EACCES):
+            raise
+        raise Damaged(f"{path} is damaged ({error.strerror}).") from None
+    except (ValueError, BadValue, RecursionError) as error:
+        raise Damaged(f"{path} is damaged ({shorten(hide(str(error)), 200).rstrip('.')}).") from None
 
 
 def write_json(path: Path, value: object) -> None:

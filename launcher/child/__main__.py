@@ -13,6 +13,7 @@ from typing import Any
 
 from ..base.errors import BadValue
 from ..base.files import read_json, write_json
+from ..base.secrets import declare, hide_in_childs_text
 from ..hardware.memory import MIB
 from ..lane import Context, Lane, LaneError
 from ..plugins import load_lane
@@ -46,7 +47,8 @@ class _ProgressFile:
             since, done_then = self._baseline
             ends = now + (now - since) / (done - done_then) * (total - done)
         if now - self._written_at >= _SECONDS_BETWEEN_WRITES or done == total:
-            write_json(self._path, Progress(label=label, done=int(done), total=int(total), ends=ends))
+            shown = hide_in_childs_text(str(label))
+            write_json(self._path, Progress(label=shown, done=int(done), total=int(total), ends=ends))
             self._written_at = now
 
 
@@ -79,11 +81,12 @@ def _device_peak_mib() -> int | None:
 def run_lane(call: LaneCall) -> int:
     """Runs the lane, or merges its shards, and returns the exit status. Only the first node writes results."""
     output, is_first_node = Path(call.output), call.node.index == 0
+    declare(call.secrets)
 
     def warn(message: str) -> None:
         print(f"warning: {message}", file=sys.stderr)
-        with (output / WARNINGS_FILE).open("a") as file:
-            print(" ".join(message.split()), file=file)
+        with (output / WARNINGS_FILE).open("a", encoding="utf-8", errors="replace") as file:
+            print(" ".join(hide_in_childs_text(message).split()), file=file)
 
     def record(usage: Usage) -> None:
         if is_first_node and call.usage_file:

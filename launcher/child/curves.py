@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..base.secrets import hide_in_childs_text
 from ..protocol import CURVES_FILE, TENSORBOARD_FOLDER
 
 
@@ -27,7 +28,7 @@ class CurveWriter:
         return SummaryWriter(str(self._output / TENSORBOARD_FOLDER), flush_secs=10)
 
     def __call__(self, step: int, **values: float) -> None:
-        finite = {name: float(value) for name, value in values.items() if math.isfinite(value)}
+        finite = {hide_in_childs_text(name): float(value) for name, value in values.items() if math.isfinite(value)}
         with (self._output / CURVES_FILE).open("a") as file:
             print(json.dumps({"step": int(step), **finite}), file=file)
         for name, value in finite.items() if self._events else ():

@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import io
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ from itertools import takewhile
 import click
 
 from ..base.errors import LaunchError, suggest
+from ..base.secrets import hide
 from .render.text import printable
 
 _VERBS = (
@@ -48,6 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # Imports and planning make many objects and hardly any garbage, so collecting less often starts sooner.
     set_threshold(100_000)
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A child's metrics may hold characters that this terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = launch.main(arguments, prog_name="launch", standalone_mode=False) or 0
         sys.stdout.flush()
@@ -61,12 +66,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             message, status = error.format_message(), error.exit_code
             error.show()
         else:
-            message, status = str(error), getattr(error, "exit_status", 1)
+            message, status = hide(str(error)), getattr(error, "exit_status", 1)
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
                 message += ". Free some space, as with `launch gc`, and go on. What has finished is kept."
             click.echo("\n".join(map(printable, f"error: {message}".split("\n"))), err=True)
         if "--json" in takewhile("--".__ne__, arguments):
-            click.echo(json.dumps({"error": message}))
+            click.echo(json.dumps({"error": hide(message)}))
     # Saves the garbage collection that Python does as it exits.
     freeze()
     sys.exit(status)

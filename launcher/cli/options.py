@@ -10,6 +10,7 @@ import click
 
 from ..base.errors import LaunchError
 from ..control.requests import CommandRequest, JobRequest
+from ..control.secrets import declare_secrets
 from ..hardware.catalog import card_names
 from ..hardware.target import ANY_CARD, AUTO_CARD, NO_CARD, GpuRequest
 from ..spec.schema import Parallel
@@ -56,7 +57,9 @@ def _as_request(kind: type, *parameters: Callable[[Verb], Verb]) -> Callable[[Ve
     def decorate(verb: Verb) -> Verb:
         @wraps(verb)
         def with_request(**values: object) -> int | None:
-            return verb(request=kind(**{field.name: values.pop(field.name) for field in fields(kind)}), **values)
+            request = kind(**{field.name: values.pop(field.name) for field in fields(kind)})
+            declare_secrets(request.spec, request.overrides)
+            return verb(request=request, **values)
 
         decorated: Verb = with_request
         for parameter in reversed(parameters):

@@ -1,11 +1,13 @@
 """Deciding which runs may be removed, and removing them with the outputs that only they used."""
 
+import re
 import time
 from collections.abc import Collection
 
 from ..backends import is_claimed
 from ..base.errors import LaunchError
 from ..base.units import Duration
+from ..store.cache_use import RUN_ID, CacheUse
 from ..store.garbage import Collector, Garbage
 from ..store.home import Home
 from ..store.runs import Run, run_ids
@@ -24,33 +26,47 @@ def collect_garbage(
     if not home.runs.is_dir():
         return []
     with home.locked(exclusive=True):
-        collector = Collector(home, dry_run=dry_run)
-        kept, active = _kept_and_active(home, named, before, notify)
-        unwanted = set(run_ids(home)) - kept
-        while readers := {other: user for other, user in collector.readers(kept).items() if other in unwanted - kept}:
-            for other, reader in readers.items():
-                notify(f"note: run {other} stays, since run {reader} reads its files.")
-            kept |= readers.keys()
-        end_strays([] if dry_run else [Run(home, run_id) for run_id in unwanted - kept], notify)
-        return list(collector.collect(kept, active, before))
+        runs = {run_id: Run(home, run_id) for run_id in run_ids(home)}
+        kept, active, unreadable = _sort_runs(runs.values(), named, before, notify)
+        _keep_runs_that_are_read(runs, kept, notify)
+        end_strays([] if dry_run else [run for run in runs.values() if run.id not in kept], notify)
+        used = CacheUse(runs[run_id] for run_id in kept)
+        for run_id, problem in sorted((used.doubts | unreadable).items()):
+            notify(f"warning: {problem} That run and all that it may use stay, until `launch gc {run_id}`.")
+        return list(Collector(home, kept, active, dry_run=dry_run).collect(used, before))
 
 
-def _kept_and_active(home: Home, named: set[str], before: float | None, notify: Notify) -> tuple[set[str], set[str]]:
-    """The ids of the runs that stay, and of those among them that are still running."""
-    kept, active = set(), set()
-    for run in (Run(home, run_id) for run_id in run_ids(home)):
+def _sort_runs(
+    runs: Collection[Run], named: set[str], before: float | None, notify: Notify
+) -> tuple[set[str], set[str], dict[str, str]]:
+    """The ids of the runs that stay, of those that may still be running, and what is wrong with each unreadable one."""
+    kept, active, unreadable = set(), set(), {}
+    for run in runs:
         try:
+            run.touched_tasks(strict=True)
             is_old, is_active = run.record.created < (before or 0), RunHandle(run, notify).is_active
         except LaunchError as error:
-            if run.id not in named:
-                raise LaunchError(f"{error} Nothing is removed until that run is, with `launch gc {run.id}`.") from None
-            if is_claimed(run):
+            if run.id in named and is_claimed(run):
                 raise LaunchError(f"{error} Its launcher is still running, so it stays. Let it end first.") from None
-            continue
+            if run.id in named:
+                continue
+            is_old, is_active, unreadable[run.id] = False, True, str(error)
         if is_active and run.id in named:
             raise LaunchError(f"run {run.id} is still running. Stop it with `launch cancel {run.id}` first.")
         if is_active:
             active.add(run.id)
         if is_active or not (is_old or run.id in named):
             kept.add(run.id)
-    return kept, active
+    return kept, active, unreadable
+
+
+def _keep_runs_that_are_read(runs: dict[str, Run], kept: set[str], notify: Notify) -> None:
+    """Adds to `kept` each run whose folder is named in the record of a run that stays."""
+    readers = sorted(kept) if len(kept) < len(runs) else []
+    while readers:
+        reader = readers.pop()
+        for other in dict.fromkeys(re.findall(RUN_ID, runs[reader].record_text())):
+            if other in runs and other not in kept:
+                notify(f"note: run {other} stays, since run {reader} reads its files.")
+                kept.add(other)
+                readers.append(other)

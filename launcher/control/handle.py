@@ -4,7 +4,6 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -13,7 +12,6 @@ from ..backends import Activity
 from ..backends.polling import Backoff
 from ..backends.registry import backend_of
 from ..base.errors import LaunchError, suggest
-from ..base.files import read_json
 from ..lane import Display
 from ..plugins import load_lane
 from ..protocol import Progress
@@ -165,10 +163,7 @@ class RunHandle:
         return len(self.statuses) - len(self._unfinished)
 
     def progress(self, task_id: str) -> Progress | None:
-        with suppress(FileNotFoundError, ValueError):
-            if self.statuses[task_id].state == State.RUNNING:
-                return read_json(Progress, self.run.progress_file(task_id))
-        return None
+        return self.run.progress(task_id) if self.statuses[task_id].state == State.RUNNING else None
 
     def outputs(self) -> dict[str, Path]:
         """By the id of each finished task. On a backend with a file system of its own they are here after `fetch`."""

@@ -62,7 +62,7 @@ def plan_spec(request: JobRequest, backend: Backend, gpu: GpuRequest | None, *, 
         replace(task, options=changed[key]) if (key := id(task.options)) in changed else task for task in job.tasks
     ]
     with document.locating_errors():
-        refuse_written_secrets(tasks)
+        refuse_written_secrets(job.name, tasks, backend)
         home = Home.find() if backend.shares_files and to_run else None
         planned = plan_tasks(tasks, backend, home, str(Path.cwd()), {}, gpu, to_run=to_run)
     return PlannedJob(job.name, planned, backend, gpu, job.warnings)

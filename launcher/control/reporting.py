@@ -17,5 +17,8 @@ def write_report(run_ids: Sequence[str | None], html: Path | None, notify: Notif
             notify(f"note: some curves are missing, as their outputs are not here. See `launch fetch {handle.run.id}`.")
     runs = [Results(handle.run, handle.tasks(), handle.display) for handle in handles]
     html = html or runs[0].run.folder / (f"against-{runs[1].run.id}.html" if runs[1:] else "report.html")
-    html.write_text(render_page(runs), encoding="utf-8", errors="replace")
+    page, notes = render_page(runs)
+    for note in dict.fromkeys(notes):
+        notify(f"note: {note}")
+    html.write_text(page, encoding="utf-8", errors="replace")
     return html, runs

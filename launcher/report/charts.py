@@ -16,7 +16,8 @@ class Axis:
     def __init__(self, values: Sequence[float], start: int, end: int) -> None:
         low, high = min(values), max(values)
         if high - low <= 1e-9 * max(abs(low), abs(high), 1e-200):
-            low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
+            margin = abs(high) / 10 if abs(high) > 1e-200 else 1
+            low, high = low - margin, high + margin
         unit = 10.0 ** math.floor(math.log10((high - low) / 5))
         spacing = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 6)
         # Round numbers that span the values.

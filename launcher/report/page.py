@@ -7,25 +7,37 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ..base.secrets import hide
 from ..lane import Curve, Scatter
 from ..store.costs import total_cost
 from ..store.records import State, TaskStatus
 from ..store.runs import overall_state
 from .charts import Chart, lay_out_graph
-from .curves import Points, is_number, read_curves
-from .results import Results, difference_table, metric_tables, task_table
+from .curves import MOST_CURVES, Points, is_number, read_curves
+from .results import Results, brevity_note, brief_differences, difference_table, metric_tables, task_table
 
 
-def render_page(runs: Sequence[Results]) -> str:
-    """Of one run, or of two with their differences."""
-    templates = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
+def render_page(runs: Sequence[Results]) -> tuple[str, list[str]]:
+    """The page of one run, or of two with their differences, and notes on what it leaves out."""
+    templates = Environment(
+        loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, finalize=_without_secrets
+    )
     templates.tests["plottable"], templates.filters["cell"] = is_number, _cell
-    return templates.get_template("page.html").render(
+    charts, notes = _charts(runs)
+    notes += filter(None, (brevity_note(results.run, results.tasks) for results in runs))
+    page = templates.get_template("page.html").render(
         title=" and ".join(dict.fromkeys(results.run.record.name for results in runs)),
         runs=list(map(_run_sections, runs)),
-        differences=difference_table(*runs) if len(runs) == 2 else None,
-        charts=_charts(runs),
+        differences=brief_differences(difference_table(*runs)) if len(runs) == 2 else None,
+        charts=charts,
+        notes=notes,
     )
+    return page, notes
+
+
+def _without_secrets(value: object) -> object:
+    """What a macro returns is a subclass of `str`, and its parts have been through this already."""
+    return hide(value) if type(value) is str else value
 
 
 def _cell(value: object) -> str:
@@ -60,21 +72,32 @@ def _step_state(statuses: Sequence[TaskStatus]) -> State:
     return statuses[0].state if len({status.state for status in statuses}) == 1 else overall_state(statuses)
 
 
-def _charts(runs: Sequence[Results]) -> list[Chart]:
-    """Tasks share a chart if their lanes describe it alike."""
+def _charts(runs: Sequence[Results]) -> tuple[list[Chart], list[str]]:
+    """The charts, and notes on what they leave out. Tasks share a chart if their lanes describe it alike."""
+    files_by_omission: dict[str, dict[object, None]] = defaultdict(dict)
     curves: dict[Curve, dict[str, Points]] = defaultdict(dict)
     scatters: dict[Scatter, dict[str, Points]] = defaultdict(dict)
     for results in runs:
         for task, status in results.tasks:
             label, display = f"{task.label} of {results.run.id}" if runs[1:] else task.label, results.display(task)
-            for name, points in read_curves(results.run, task.id, status).items():
-                curves[display.curves.get(name, Curve(name))][label] = points
+            logged = read_curves(results.run, task.id, status)
+            if logged.omission:
+                files_by_omission[logged.omission][logged.path] = None
+            for name, points in logged.by_name.items():
+                if (curve := display.curves.get(name, Curve(name))) in curves or len(curves) < MOST_CURVES:
+                    curves[curve][label] = points
+                else:
+                    files_by_omission[f"only the first {MOST_CURVES} are drawn"][logged.path] = None
             for scatter in display.scatters:
                 x, y = status.metrics.get(scatter.x_metric), status.metrics.get(scatter.y_metric)
                 if is_number(x) and is_number(y):
                     scatters[scatter][label] = [(x, y)]
     charts = [Chart(scatter.title, scatter.x_label, series, has_lines=False) for scatter, series in scatters.items()]
-    return charts + [Chart(curve.title, curve.x_label, series) for curve, series in curves.items()]
+    notes = [
+        f"curves are left out of {next(iter(files))}{f' and {len(files) - 1} more' * (len(files) > 1)}: {omission}."
+        for omission, files in files_by_omission.items()
+    ]
+    return charts + [Chart(curve.title, curve.x_label, series) for curve, series in curves.items()], notes
 
 
 def _plans(results: Results) -> dict[tuple[str, object], dict[str, None]]:

@@ -11,12 +11,14 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Self
 
-from ..base import site
-from ..base.errors import BadValue, LaunchError, suggest
-from ..base.files import write_json, write_text
+from ..base import secrets, site
+from ..base.errors import Damaged, LaunchError, suggest
+from ..base.files import open_regular, read_json, reading_record, write_text
+from ..base.text import shorten, storable
 from ..base.typed import structure, unstructure
+from ..protocol import Progress
 from ..rules.plan import Plan
-from ..spec.schema import Task, map_text
+from ..spec.schema import Task, map_text, referenced_steps
 from .changes import note_change
 from .home import Home
 from .records import FORMAT, Cause, RunRecord, State, TaskStatus
@@ -24,10 +26,10 @@ from .records import FORMAT, Cause, RunRecord, State, TaskStatus
 _RECORD = "run.json"
 _SPARE_RECORD = "run.spare.json"
 _STATUS = "status.json"
-
-
-class Damaged(LaunchError):
-    pass
+_MOST_PROGRESS_BYTES = 2**20
+_LONGEST_LABEL = 100
+# No count of items, and no Unix time, is this large.
+_ABSURD_COUNT, _ABSURD_TIME = 10**18, 10**11
 
 
 @cache
@@ -36,7 +38,18 @@ def _warn(message: str) -> None:
 
 
 def run_ids(home: Home) -> list[str]:
-    return sorted(path.parent.name for path in home.runs.glob(f"*/{_RECORD}"))
+    return sorted(folder.name for folder in home.runs.glob("[!.]*") if _was_published(folder))
+
+
+def _was_published(folder: Path) -> bool:
+    """Even a run that has lost both copies of its record is known, by a task that has had an attempt."""
+    if any(os.path.lexists(folder / name) for name in (_RECORD, _SPARE_RECORD)):
+        return True
+    for path in folder.glob(f"tasks/*/{_STATUS}"):
+        with suppress(OSError, Damaged):
+            if read_json(TaskStatus, path).attempts:
+                return True
+    return False
 
 
 def overall_state(statuses: Iterable[TaskStatus]) -> State:
@@ -96,24 +109,33 @@ class Run:
             unstructure(vars(task) | {"options": None}) | {"options": options[id(task.options)]}
             for task in record.tasks
         ]
-        text = json.dumps(unstructure(replace(record, tasks=())) | {"tasks": tasks})
-        for name in (_SPARE_RECORD, _RECORD):
+        fields = unstructure(replace(record, tasks=()))
+        # A plan holds inherited variables, such as XLA_FLAGS. Each worker plans again, from its own environment.
+        text = json.dumps(fields | {"tasks": tasks, "plans": secrets.hide_in(fields["plans"])})
+        for name in (_RECORD, _SPARE_RECORD):
             write_text(self.folder / name, text)
         vars(self)["record"] = record
 
     @cached_property
     def record(self) -> RunRecord:
         try:
-            return _read(RunRecord, self.folder / _RECORD)
-        except Damaged:
-            if not (spare := self.folder / _SPARE_RECORD).exists():
-                raise
-            record = _read(RunRecord, spare)
+            record = _read_record(self.folder / _RECORD)
+        except Damaged as error:
+            try:
+                record = _read_record(self.folder / _SPARE_RECORD)
+            except Damaged:
+                raise Damaged(f"{error} Run the spec again: what was cached is kept.") from None
             _warn(f"{self.folder / _RECORD} is damaged, so its spare copy is read.")
-            return record
+        secrets.declare(name for task in record.tasks for name in task.options.secrets)
+        return record
 
     def record_text(self) -> str:
-        return "".join(path.read_text(errors="replace") for path in self.folder.glob("run*.json"))
+        """Whatever can be read of the record and its spare copy."""
+        text = ""
+        for name in (_RECORD, _SPARE_RECORD):
+            with suppress(OSError), open_regular(self.folder / name) as file:
+                text += file.read().decode(errors="replace")
+        return text
 
     @cached_property
     def tasks(self) -> dict[str, Task]:
@@ -179,15 +201,35 @@ class Run:
     def output(self, status: TaskStatus) -> Path | None:
         return None if status.output is None else self.home.path / status.output
 
-    def touched_tasks(self) -> set[str]:
+    def progress(self, task_id: str) -> Progress | None:
+        """What the task's child last reported, if that makes sense."""
+        with suppress(OSError, Damaged):
+            if (path := self.progress_file(task_id)).stat().st_size <= _MOST_PROGRESS_BYTES:
+                progress = read_json(Progress, path)
+                if max(abs(progress.done), abs(progress.total)) < _ABSURD_COUNT:
+                    label = shorten(storable(secrets.hide_in_childs_text(progress.label)), _LONGEST_LABEL)
+                    ends = progress.ends if abs(progress.ends or 0) < _ABSURD_TIME else None
+                    return replace(progress, label=label, ends=ends)
+        return None
+
+    def touched_tasks(self, *, strict: bool = False) -> set[str]:
         """The ids of the tasks that have a folder. The others are pending, so their statuses need not be read."""
-        return {path.name for path in (self.folder / "tasks").iterdir()}
+        folder = self.folder / "tasks"
+        try:
+            with os.scandir(folder) as entries:
+                return {entry.name for entry in entries if entry.is_dir()}
+        except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+            problem = f"{folder} cannot be read ({error.strerror}). Mend it with `launch resume {self.id}`."
+        if strict:
+            raise Damaged(problem)
+        _warn(problem)
+        return set()
 
     def status(self, task_id: str, *, strict: bool = False) -> TaskStatus:
         """A damaged status counts as a failure, unless `strict`. `resume` then finds any finished output again."""
         path = self.task_folder(task_id) / _STATUS
         try:
-            return _read(TaskStatus, path)
+            return _read_status(path)
         except FileNotFoundError:
             return TaskStatus()
         except Damaged:
@@ -199,21 +241,51 @@ class Run:
         """The sum over all statuses, which for speed are not validated."""
         total = 0.0
         for path in (self.folder / "tasks").glob(f"*/{_STATUS}"):
-            with suppress(OSError, ValueError):
+            with suppress(OSError, ValueError, AttributeError, TypeError):
                 total += json.loads(path.read_bytes()).get("cost") or 0
         return total
 
     def set_status(self, task_id: str, status: TaskStatus) -> None:
-        self.task_folder(task_id).mkdir(exist_ok=True)
-        write_json(self.task_folder(task_id) / _STATUS, status)
+        folder, fields = self.task_folder(task_id), unstructure(status)
+        if not folder.is_dir():
+            folder.parent.mkdir(exist_ok=True)
+            folder.mkdir(exist_ok=True)
+        # These may quote the child or the environment.
+        hidden = {name: secrets.hide_in(fields[name]) for name in ("detail", "warnings", "plan")}
+        write_text(folder / _STATUS, json.dumps(fields | hidden))
         note_change(self.folder, task_id)
 
 
-def _read[Record](kind: type[Record], path: Path) -> Record:
+def _read_status(path: Path) -> TaskStatus:
+    with reading_record(path) as data:
+        status = structure(TaskStatus, data)
+        if not (isinstance(data, dict) and "state" in data) or (status.state.is_done and not status.output):
+            raise ValueError("it is not whole")
+        return status
+
+
+def _read_record(path: Path) -> RunRecord:
     try:
-        data = json.loads(path.read_bytes())
-        if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
-            raise LaunchError(f"{path} has format {data['format']}, and this release reads {FORMAT}. Upgrade launch.")
-        return structure(kind, data)
-    except (ValueError, BadValue) as error:
-        raise Damaged(f"{path} is damaged ({error}). Run the spec again: finished lanes are in the cache.") from None
+        with reading_record(path) as data:
+            if isinstance(data, dict) and isinstance(number := data.get("format"), int) and number > FORMAT:
+                raise LaunchError(f"{path} has format {number}, and this release reads {FORMAT}. Upgrade launch.")
+            record = structure(RunRecord, data)
+            _check_references(record)
+            return record
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing.") from None
+
+
+def _check_references(record: RunRecord) -> None:
+    """Raises `ValueError` if the record's parts, each of the right type, do not fit together."""
+    earlier: set[str] = set()
+    for task in record.tasks:
+        if task.id in earlier or not earlier.issuperset((*task.needs, *task.merges, *task.inputs.values())):
+            raise ValueError(f"the task {task.id} is out of order")
+        if not task.inputs.keys() >= set(referenced_steps([task.settings, task.command, task.options.env])):
+            raise ValueError(f"the task {task.id} has lost an input")
+        earlier.add(task.id)
+    if not earlier or not all(0 <= index < len(record.plans) for index in record.plan_of.values()):
+        raise ValueError("tasks or plans are missing")
+    if not 0 <= record.created < _ABSURD_TIME:
+        raise ValueError(f"{record.created} is not a time")

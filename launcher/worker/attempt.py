@@ -14,7 +14,7 @@ from .checkpoints import CheckpointWatch, saved_files
 from .invocation import Invocation, start_child
 from .meter import OVER_BUDGET, Meter
 from .processes import Parent
-from .secrets import redacting
+from .secrets import redacting, scrub_results
 
 # A scheduler's warning that the allocation is about to end.
 TIME_WARNING = signal.SIGUSR2
@@ -61,6 +61,7 @@ class Attempt:
         if interruption is not None:
             return replace(interruption, is_pause=interruption.is_pause and saved_files(self.folder) != at_start)
         if child.returncode == 0:
+            scrub_results(self.folder, self.secrets)
             return None
         return explain_exit(child.returncode, self.folder, self.log, log_start, oom_kills)
 

@@ -70,6 +70,7 @@ def build_invocation(
         memory_bytes=plan.room_bytes(os.environ),
         too_large=run.status(task.id).too_large,
         usage_file=str(run.usage_file(task.id)),
+        secrets=tuple(sorted(run.secrets)),
         shard=shard,
         node=node,
         merges=tuple(str(outputs[task_id]) for task_id in task.merges),

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from ...base.errors import Refusal
+from ...base.errors import BadValue, Damaged, Refusal
 from ...base.files import read_json, write_json
 from ...base.install import install_line
 from ...base.typed import structure
@@ -135,7 +135,7 @@ class ModalBackend(Backend):
             self._coordinator = successor
         problem = None
         with suppress(FileNotFoundError):
-            summary = structure(Summary, json.loads(store.read(run.folder / SUMMARY)))
+            summary = _parse_summary(run, store.read(run.folder / SUMMARY))
             if summary.submission == submission.id:
                 self._summary = summary
                 try:
@@ -190,6 +190,13 @@ class ModalBackend(Backend):
     def fetch_output(self, run: Run, status: TaskStatus) -> None:
         if (output := run.output(status)) and not output.is_dir():
             self._store(run).download_folder(output)
+
+
+def _parse_summary(run: Run, data: bytes) -> Summary:
+    try:
+        return structure(Summary, json.loads(data))
+    except (ValueError, BadValue):
+        raise Damaged(f"{SUMMARY} of run {run.id} is damaged on Modal's volume. Run the spec again.") from None
 
 
 def _require_client() -> None:

@@ -11,7 +11,6 @@ import modal
 from ...base.errors import LaunchError
 from ...base.files import read_json, write_json
 from ...base.typed import unstructure
-from ...protocol import Progress
 from ...spec.schema import Task
 from ...store import cache
 from ...store.costs import is_spent
@@ -102,7 +101,8 @@ class Coordinator:
         summary.progress.pop(task_id, None)
         with suppress(FileNotFoundError):
             summary.log_bytes[task_id] = run.log(task_id).stat().st_size
-            summary.progress[task_id] = read_json(Progress, run.progress_file(task_id))
+        if progress := run.progress(task_id):
+            summary.progress[task_id] = progress
 
     def _mark(self, task_id: str, status: TaskStatus) -> None:
         self._run.set_status(task_id, status)

@@ -1,3 +1,5 @@
+import re
+
 import click
 
 from ...base.errors import LaunchError
@@ -22,6 +24,8 @@ def gc(names: tuple[str, ...], older_than: str | None, dry_run: bool, as_json: b
         age = None if older_than is None else Duration.parse(older_than)
     except ValueError as error:
         raise LaunchError(f"--older-than: {error}") from None
+    if age and not re.search("[a-z]", str(older_than), re.I):
+        notify(f"note: --older-than {older_than} has no unit, and means {_in_words(age)}. For days, write as in 30d.")
     home, removed = Home.find(), collect_garbage(names, age, notify, dry_run=dry_run)
     total = sum(each.bytes for each in removed)
     if as_json:
@@ -33,3 +37,9 @@ def gc(names: tuple[str, ...], older_than: str | None, dry_run: bool, as_json: b
     click.echo(f"{'Would free' if dry_run else 'Freed'} {total / 2**20:.1f} MiB.")
     if not removed and not names and age is None:
         notify("Every output belongs to a run. Name runs to remove, or pass --older-than.")
+
+
+def _in_words(age: Duration) -> str:
+    """A bare number is minutes, as in Slurm, so that is the unit to name."""
+    minutes = age.seconds / 60
+    return f"{minutes:.12g} minute{'s' * (minutes != 1)}"

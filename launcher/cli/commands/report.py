@@ -4,8 +4,9 @@ import click
 
 from ...base.errors import LaunchError
 from ...control.reporting import write_report
-from ...report.results import Table, difference_table, flat_table, metric_tables, task_table
+from ...report.results import Table, brief_differences, difference_table, flat_table, metric_tables, task_table
 from ..options import complete_runs, json_option, run_argument
+from ..render.summary import print_warnings
 from ..render.text import notify, print_json, printable, table, write_csv
 
 
@@ -23,13 +24,16 @@ def report(run_id: str | None, other: str | None, html: Path | None, csv_file: s
     if as_json and csv_file == "-":
         raise LaunchError("--json and --csv would both write to stdout. Give --csv a file.")
     html, runs = write_report([run_id, other] if other else [run_id], html, notify)
-    header, rows = difference_table(*runs) if other else flat_table(runs[0])
+    if not other:
+        print_warnings(runs[0].tasks)
+    header, rows = difference_table(*runs) if other else flat_table(runs[0], notify)
     if csv_file:
         write_csv(csv_file, [header, *rows])
     if as_json:
         listed = [dict(zip(("task", "key", "first", "second") if other else header, row, strict=True)) for row in rows]
         print_json({"run": runs[0].run.id, "html": str(html), "differences" if other else "tasks": listed})
     elif csv_file != "-":
-        tables = [Table(header, rows)] if other else [task_table(runs[0]), *metric_tables(runs[0].tasks)]
+        one = [task_table(runs[0]), *metric_tables(runs[0].tasks)]
+        tables = [brief_differences(Table(header, rows))] if other else one
         shown = [table(*each) or "The two runs do not differ." for each in tables]
         click.echo("\n\n".join([*shown, printable(f"Report: {html}")]))

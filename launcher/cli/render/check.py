@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...base.secrets import hide
 from ...base.typed import unstructure
 from ...check.timing import PAST_RUNS, ROUGH
 from ...check.verdict import Verdict
@@ -50,7 +51,7 @@ def check_text(tried: Sequence[CheckedJob], best: CheckedJob | None, *, is_auto:
     parts += ["\n".join(_notes(checked, names_card=len(tried) > 1)) for checked in tried]
     if best:
         parts.append(f"Take {best.job.gpu}, {best.why_chosen()}" if is_auto or len(tried) > 1 else _conclusion(best))
-    return "\n\n".join(filter(None, parts))
+    return hide("\n\n".join(filter(None, parts)))
 
 
 def _time_and_cost(estimate: Verdict | _CardTotals) -> tuple[str, str]:

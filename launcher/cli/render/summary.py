@@ -2,16 +2,20 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import starmap
 
 import click
 
 from ...base.logs import tail
+from ...base.secrets import hide
+from ...base.text import shorten
 from ...base.typed import unstructure
 from ...control.handle import RunHandle
 from ...protocol import Progress
-from ...report.results import metric_tables
+from ...report.results import brevity_note, brief_metrics, metric_tables
 from ...rules.plan import Plan
+from ...spec.schema import Task
 from ...store.costs import is_spent, money, total_cost
 from ...store.records import State, TaskStatus
 from .plan import plan_document
@@ -21,7 +25,9 @@ from .text import clock, describe_task, notify, print_json, printable, say, show
 _OUTCOME_FIELDS = ("state", "cause", "detail", "diagnosis", "attempts", "metrics", "warnings")
 _USAGE_FIELDS = ("started", "finished", "seconds", "cost", "host_mib", "device_mib")
 _LAST_LINES = 15
+_LONGEST_LINE = 500
 _MOST_FAILURES_SHOWN = 5
+_MOST_WARNINGS_SHOWN = 50
 # A task with more metrics than this has them in a table of results.
 _MOST_INLINE_METRICS = 3
 
@@ -46,6 +52,8 @@ def print_summary(handle: RunHandle, *, as_json: bool) -> None:
         tasks = [_task_document(handle, task_id) for task_id in handle.statuses]
         print_json(run | {"cost": total_cost(handle.statuses.values()), "tasks": tasks})
     else:
+        if note := brevity_note(handle.run, handle.tasks()):
+            notify(f"note: {note}")
         large = ((task, status) for task, status in handle.tasks() if len(status.metrics) > _MOST_INLINE_METRICS)
         parts = _heading(handle), _task_table(handle), *starmap(table, metric_tables(large)), _artifacts(handle)
         click.echo("\n\n".join(filter(None, parts)))
@@ -87,7 +95,7 @@ def _task_table(handle: RunHandle) -> str:
     def result(task_id: str, status: TaskStatus) -> str:
         if len(status.metrics) > _MOST_INLINE_METRICS:
             return ""
-        metrics = " ".join(f"{name}={show(value)}" for name, value in status.metrics.items())
+        metrics = " ".join(f"{name}={show(value)}" for name, value in brief_metrics(status))
         if status.diagnosis:
             return f"{status.diagnosis.why} {status.diagnosis.fix}"
         return metrics or status.detail or describe_progress(handle.progress(task_id))
@@ -108,10 +116,20 @@ def _artifacts(handle: RunHandle) -> str:
     return "\n".join(next(reversed(lines_by_step.values()), []))
 
 
-def _explain_trouble(handle: RunHandle) -> None:
-    for task_id, status in handle.statuses.items():
+def print_warnings(tasks: Iterable[tuple[Task, TaskStatus]]) -> None:
+    """Each distinct warning once, so that a sweep's tasks do not repeat it."""
+    ids_by_warning: dict[str, list[str]] = defaultdict(list)
+    for task, status in tasks:
         for warning in status.warnings:
-            notify(f"warning: {task_id}: {warning}")
+            ids_by_warning[warning].append(task.id)
+    for warning, ids in list(ids_by_warning.items())[:_MOST_WARNINGS_SHOWN]:
+        notify(f"warning: {', '.join(ids) if len(ids) <= 3 else f'{ids[0]} and {len(ids) - 1} more'}: {warning}")
+    if (more := len(ids_by_warning) - _MOST_WARNINGS_SHOWN) > 0:
+        notify(f"warning: there are {more} more warnings. `launch status --json` has them all.")
+
+
+def _explain_trouble(handle: RunHandle) -> None:
+    print_warnings(handle.tasks())
     differing = (plans for task_id in handle.statuses if (plans := _differing_plans(handle, task_id)))
     for submitted, actual in dict.fromkeys((str(first.target), str(second.target)) for first, second in differing):
         if submitted != actual:
@@ -121,7 +139,7 @@ def _explain_trouble(handle: RunHandle) -> None:
     for task, status in failed[:_MOST_FAILURES_SHOWN]:
         say("\n" + printable(f"{task.label} failed: {status.detail}"))
         for line in tail(run.log(task.id), _LAST_LINES):
-            notify(f"  | {line}")
+            notify(f"  | {shorten(hide(line), _LONGEST_LINE)}")
         if status.diagnosis:
             say(f"  Cause: {status.diagnosis.why}\n  Fix: {status.diagnosis.fix}")
         if run.log(task.id).exists():

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -10,14 +11,16 @@ from pathlib import Path
 
 import click
 
+from ...base.secrets import hide, hide_in
+from ...base.text import storable
 from ...spec.schema import Task
 
 # Escape sequences, control characters, and the marks that reverse the direction of text.
-_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def say(message: str) -> None:
-    click.echo(message, err=True)
+    click.echo(hide(message), err=True)
 
 
 def notify(message: str) -> None:
@@ -26,11 +29,22 @@ def notify(message: str) -> None:
 
 
 def print_json(document: object) -> None:
-    click.echo(json.dumps(document, indent=2))
+    click.echo(json.dumps(_strict(hide_in(document)), indent=2, allow_nan=False))
+
+
+def _strict(value: object) -> object:
+    """Strict JSON has no NaN or infinity, and no half of a UTF-16 pair."""
+    if isinstance(value, str):
+        return value if value.isascii() else storable(value)
+    if isinstance(value, dict):
+        return {_strict(name): _strict(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_strict, value))
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def printable(text: str) -> str:
-    return _CONTROL.sub("", text.replace("\n", r"\n"))
+    return storable(hide(_CONTROL.sub("", text.replace("\n", r"\n"))))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -63,8 +77,9 @@ def write_csv(name: str, rows: Iterable[Sequence[object]]) -> None:
 
     def inert(value: object) -> object:
         """A spreadsheet would run text that starts like a formula."""
+        value = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
         text = printable(value) if isinstance(value, str) else None
         return value if text is None else "'" * text.startswith(("=", "+", "-", "@", "\t")) + text
 
-    with nullcontext(sys.stdout) if name == "-" else Path(name).open("w", newline="", errors="replace") as file:
+    with nullcontext(sys.stdout) if name == "-" else Path(name).open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(map(inert, row) for row in rows)

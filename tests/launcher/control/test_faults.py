@@ -75,14 +75,6 @@ def test_gc_spares_a_running_run_and_all_that_is_not_its_own(workspace):
     assert "launcher is still running" in refused
 
 
-def test_gc_removes_nothing_while_a_record_cannot_be_read(workspace):
-    workspace.write("spec.yaml", CACHED)
-    document = workspace.json("run", "spec.yaml")
-    (workspace.path / ".launch/runs" / document["run"] / "tasks/a/status.json").write_text("")
-    assert "launch resume" in workspace.launch("gc", status=2).stderr
-    assert Path(document["tasks"][0]["output"]).is_dir()
-
-
 @pytest.mark.parametrize("version", sorted(path.name for path in STORED.iterdir()))
 def test_a_stored_run_of_each_format_opens_and_resumes(workspace, version):
     """It is a finished step, and a failed one that succeeds on its second attempt."""

@@ -19,7 +19,7 @@ from .runs import Run
 _TRASH = ".trash-"
 # An entry, a working folder, a file beside them, or such a file that was left half written.
 _CACHE_NAME = re.compile(
-    rf"\.?(?P<key>{KEY})(?:(?:\.(?P<run>{RUN_ID}))?\.partial)?(?:\.(?:seal|log|parts|lock)(?:\.[0-9a-f]{{12}})?)?"
+    rf"\.?(?P<key>{KEY})(?:\.(?P<run>{RUN_ID}))?(?:\.(?:partial|stamps|seal|log|parts|lock)(?:\.[0-9a-f]{{12}})?)?"
 )
 _SPARE_DESCRIPTORS = 64
 
@@ -59,7 +59,7 @@ class Collector:
         for path in self._inside(self._home.cache):
             if path.name.startswith(_TRASH):
                 yield self._remove(path)
-            elif not (name := _CACHE_NAME.fullmatch(path.name)):
+            elif not (name := _CACHE_NAME.fullmatch(path.name)) or path.name.endswith(f".{name['run']}"):
                 continue
             elif path.suffix == ".partial" and path.is_symlink() and path.readlink().name != name["key"]:
                 # Its task's output was not cached, and is in a run's folder.
@@ -68,7 +68,8 @@ class Collector:
                         path.unlink()
             elif name["run"] and not path.is_symlink():
                 if name["run"] not in self._kept:
-                    yield self._remove(path)
+                    garbage = self._remove(path)
+                    yield from [garbage] if path.suffix == ".partial" else []
             elif name["key"] not in used:
                 unused[name["key"]].append(path)
         for keys in batched(unused, _most_locks()):

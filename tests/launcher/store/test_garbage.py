@@ -28,7 +28,10 @@ def publish(run, number, working):
     """Returns the names that it made in the cache."""
     entry = run.home.cache / key(number)
     entry.mkdir()
-    for path in (entry / "file", *(entry.with_name(f"{entry.name}.{side}") for side in ("seal", "log", "parts"))):
+    for path in (
+        entry / "file",
+        *(entry.with_name(f"{entry.name}.{side}") for side in ("seal", "log", "parts", "stamps")),
+    ):
         path.write_text("12345")
         path.chmod(0o444)
     entry.with_name(f"{entry.name}.lock").touch()
@@ -51,11 +54,12 @@ def test_side_files_and_links_live_as_long_as_their_entry(run):
         folder.mkdir()
     for number, run_id in ((5, run.id), (6, GONE)):
         (cache / f"{key(number)}.partial").symlink_to(f"../../runs/{run_id}")
-    (cache / f"{key(2)}.tar").touch()
+    for name in (f"{key(2)}.tar", f"{key(1)}.{GONE}.stamps"):
+        (cache / name).touch()
 
     before, would = set(cache.iterdir()), collect(run, CacheUse([run]), dry_run=True)
     assert set(cache.iterdir()) == before and collect(run, CacheUse([run])) == would
-    assert would == {GONE: 0, ".trash-1": 0, abandoned: 0} | dict.fromkeys((key(2), key(3)), 20 + len(key(2)))
+    assert would == {GONE: 0, ".trash-1": 0, abandoned: 0} | dict.fromkeys((key(2), key(3)), 25 + len(key(2)))
     assert {path.name for path in cache.iterdir()} == kept | {working, f"{key(5)}.partial", f"{key(2)}.tar"}
 
 

@@ -175,7 +175,8 @@ def _cancel(workspace, fault, generator, submitter):
     result = workspace.launch("cancel", "--json")
     assert [process for process in processes(workspace) if process.pid != submitter.pid] == []
     state = json.loads(result.stdout)["state"]
-    assert state == "cancelled" or "already ended" in result.stderr
+    # The last step may have been past its work already.
+    assert state in ("cancelled", "succeeded") or "already ended" in result.stderr, result.stdout
     hold.unlink()
     return state == "cancelled"
 

@@ -74,18 +74,6 @@ def expand_glob(pattern: str, directory: Path) -> list[str]:
     return sorted(str(directory / name) for name in glob.glob(pattern, root_dir=directory, recursive=True))  # noqa: PTH207
 
 
-def flush_folder(folder: Path) -> None:
-    """Forces every file in the folder to disk. Call it before the rename that marks the folder as complete.
-
-    A full network disk may report its error only at this point.
-    """
-    for parent, _, names in folder.walk():
-        for path in (parent / name for name in names):
-            if path.is_file() and not path.is_symlink() and os.access(path, os.R_OK):
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-
-
 def try_lock(path: Path, *, shared: bool = False, wait: bool = False) -> IO[bytes] | None:
     """Locks `path` and returns the open file, or None if another process holds the lock.
 

@@ -30,9 +30,9 @@ from ..rules.rule import LANE_ATTENTION, LANE_KERNELS
 from ..software.jax_plugins import jax_cuda, plugin_mismatch
 from ..software.packages import inspect_software
 from ..spec.schema import Task
-from ..store.cache import code_digest
 from ..store.digests import Digests, digest_of
 from ..store.home import Home
+from ..store.lane_code import lane_files
 
 # The CUDA compiler's wheels may be installed in this folder, where JAX does not see them outside a check.
 COMPILER_FOLDER = Path(sys.prefix, "cuda-compiler")
@@ -146,7 +146,10 @@ def _cache_keys(requests: Sequence[Request], home: Home) -> list[str]:
 
     def key_of(request: Request) -> str:
         call = [launcher_code, compiler, unstructure(request.call), request.plan.env, request.plan.rewrites]
-        lanes = [[code_digest(lane, digests), lane_versions(lane)] for lane in sorted(request.call.lanes.values())]
+        lanes = [
+            [list(map(digests.of, lane_files(lane).values())), lane_versions(lane)]
+            for lane in sorted(request.call.lanes.values())
+        ]
         return digest_of([call, lanes, list(map(stamp, request.files))])[:32]
 
     return list(map(key_of, requests))

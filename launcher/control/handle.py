@@ -1,6 +1,5 @@
 """A handle on a run: its statuses as they stand now, and waiting for it, cancelling it and fetching its outputs."""
 
-import shutil
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -19,6 +18,7 @@ from ..spec.schema import Task
 from ..store.changes import Changes
 from ..store.home import Home
 from ..store.notices import failed_on_full_disk
+from ..store.outputs import copy_output, damage
 from ..store.readiness import Readiness
 from ..store.records import Cause, State, TaskStatus
 from ..store.runs import Run, overall_state
@@ -169,6 +169,17 @@ class RunHandle:
         """By the id of each finished task. On a backend with a file system of its own they are here after `fetch`."""
         return {task_id: output for task_id, status in self.statuses.items() if (output := self.run.output(status))}
 
+    def check_outputs(self) -> None:
+        """Adds a warning to the status of each task whose output here is no longer what the task published."""
+        for task_id, output in self.outputs().items():
+            status = self.statuses[task_id]
+            if (self.backend.shares_files or output.is_dir()) and (problem := damage(self.run, status)):
+                self.statuses[task_id] = replace(status, warnings=(*status.warnings, self._damage_message(problem)))
+
+    def _damage_message(self, problem: str) -> str:
+        verb = "resume" if self.backend.shares_files else "fetch"
+        return f"its output is not as it was published: {problem}. `launch {verb} {self.run.id}` mends it."
+
     def display(self, task: Task) -> Display:
         """How the task's lane wants its results shown."""
         if task.lane not in self._displays:
@@ -204,8 +215,10 @@ class RunHandle:
         self.backend.fetch_logs(self.run, [task.id for task in tasks])
         for task_id, output in outputs.items():
             self.backend.fetch_output(self.run, self.statuses[task_id])
+            if problem := damage(self.run, self.statuses[task_id]):
+                raise LaunchError(f"{task_id}: {self._damage_message(problem)}")
             if copy_to:
-                outputs[task_id] = shutil.copytree(output, copy_to.absolute() / task_id)
+                outputs[task_id] = copy_output(output, copy_to.absolute() / task_id)
         if missing := len(tasks) - len(outputs):
             self._notify(f"note: {missing} of {len(tasks)} tasks have no output. See `launch status {self.run.id}`.")
         return outputs

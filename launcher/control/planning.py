@@ -1,6 +1,6 @@
 """From a spec to tasks, and from each task to its plan and to its output in the cache, if it has one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,10 +17,11 @@ from ..spec.document import Document
 from ..spec.graph import build_job
 from ..spec.schema import Task
 from ..spec.steps import Flags
-from ..store import cache
-from ..store.digests import Digests
+from ..store.code import Code
 from ..store.home import Home
+from ..store.keys import CacheKey
 from ..store.records import TaskStatus
+from .lookups import Lookups
 from .requests import JobRequest, blame_card
 from .secrets import refuse_written_secrets
 
@@ -33,6 +34,8 @@ class PlannedTask:
     hit: TaskStatus | None
     # Why the backend has nothing to run it on, if so.
     unavailable: str | None
+    # None if it is not cached, or if the key depends on a task that has yet to run.
+    key: CacheKey | None = None
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,9 @@ class PlannedJob:
     backend: Backend
     # The card that takes the place of the spec's, if one was asked for.
     gpu: GpuRequest | None
+    code: Code
     # What the spec allows but probably does not mean.
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[str, ...]
 
     @property
     def unavailable(self) -> list[str]:
@@ -63,26 +67,23 @@ def plan_spec(request: JobRequest, backend: Backend, gpu: GpuRequest | None, *, 
     ]
     with document.locating_errors():
         refuse_written_secrets(job.name, tasks, backend)
-        home = Home.find() if backend.shares_files and to_run else None
-        planned = plan_tasks(tasks, backend, home, str(Path.cwd()), {}, gpu, to_run=to_run)
-    return PlannedJob(job.name, planned, backend, gpu, job.warnings)
+        lookups = Lookups(Home.find(), str(Path.cwd()), backend)
+        if to_run:
+            lookups.list_code(tasks)
+        planned = plan_tasks(tasks, backend, lookups if backend.shares_files and to_run else None, gpu, to_run=to_run)
+    return PlannedJob(job.name, planned, backend, gpu, lookups.code, (*job.warnings, *lookups.warnings))
 
 
 def plan_tasks(
     tasks: Sequence[Task],
     backend: Backend,
-    home: Home | None,
-    directory: str,
-    known_keys: Mapping[str, str],
+    lookups: Lookups | None,
     gpu_flag: GpuRequest | None = None,
     *,
     to_run: bool = True,
 ) -> list[PlannedTask]:
-    """`known_keys` has the cache keys of finished tasks, by id.
-
-    With no `home`, or where a task reads an output that is not cached, looking in the cache is left to its worker.
-    """
-    keys, digests, planned, inherited = dict(known_keys), Digests(home or Home.find()), [], backend.inherited()
+    """With no `lookups`, or where a task needs one that will run, looking in the cache is left to its worker."""
+    planned, inherited = [], backend.inherited()
     # Tasks with the same options and the same interpreter share one plan, and one check of its XLA flags.
     plans: dict[object, tuple[Plan, Software, str | None]] = {}
     flags_checked, finders = set(), {}
@@ -94,14 +95,12 @@ def plan_tasks(
             kind = options_text, "lane" if task.lane else find_interpreter(task.command)
             if kind not in plans:
                 plans[kind] = _plan(task, backend, to_run)
-            (plan, software, unavailable), hit = plans[kind], None
-            if home and task.cache and all(task_id in keys for task_id in (*task.inputs.values(), *task.merges)):
-                keys[task.id] = cache.cache_key(task, plan, keys, directory, digests)
-                hit = cache.lookup(home, keys[task.id], TaskStatus(plan=plan))
+            plan, software, unavailable = plans[kind]
+            key, hit = lookups.look_up(task, plan) if lookups else (None, None)
             if hit is None and kind not in flags_checked:
                 flags_checked.add(kind)
                 check_flags(plan, task.options, software, inherited)
-        planned.append(PlannedTask(task, plan, hit, unavailable))
+        planned.append(PlannedTask(task, plan, hit, unavailable, key))
     return planned
 
 

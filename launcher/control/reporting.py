@@ -13,6 +13,7 @@ def write_report(run_ids: Sequence[str | None], html: Path | None, notify: Notif
     """Returns the page, which by default is in the first run's folder, and each run's results."""
     handles = [RunHandle.open(run_id, notify) for run_id in run_ids]
     for handle in handles:
+        handle.check_outputs()
         if not all(output.is_dir() for output in handle.outputs().values()):
             notify(f"note: some curves are missing, as their outputs are not here. See `launch fetch {handle.run.id}`.")
     runs = [Results(handle.run, handle.tasks(), handle.display) for handle in handles]

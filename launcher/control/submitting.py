@@ -16,15 +16,20 @@ from ..base.errors import LaunchError
 from ..base.typed import unstructure
 from ..plugins import lane_versions
 from ..rules.here import raise_refusals
+from ..spec.schema import Task
+from ..store import cache
+from ..store.code import Code, learn_results
 from ..store.costs import is_spent, money, total_cost
 from ..store.home import Home
-from ..store.records import RunRecord, TaskStatus
+from ..store.records import RunRecord, Snapshot, TaskStatus
 from ..store.runs import Run
 from ..store.snapshot import take_snapshot
 from .handle import RunHandle
+from .lookups import Lookups
 from .planning import PlannedJob, PlannedTask, plan_spec, plan_tasks
 from .preflight import notes_and_warnings, require_prices, require_runnable
 from .requests import JobRequest, Notify
+from .resuming import kept_tasks, upgrade_released_snapshot, warn_of_later_edits
 
 
 def plan(request: JobRequest, notify: Notify) -> PlannedJob:
@@ -74,7 +79,8 @@ def submit(
         run = Run.reserve(home)
         with backend.submitting(run):
             if backend.is_remote and not all(planned.hit for planned in job.tasks):
-                record = replace(record, snapshot=take_snapshot(run, record.tasks, shares_files=backend.shares_files))
+                record = replace(record, snapshot=_snapshot(run, record.tasks, job.code, backend))
+            job.code.write(run)
             _reset_statuses(run, job.tasks)
             run.publish(record)
             until_recorded.close()
@@ -88,15 +94,15 @@ def resume(run_id: str | None, notify: Notify, *, max_cost: float | None = None)
     backend = backend_of(run)
     with backend.submitting(run), run.home.locked():
         statuses = {task_id: run.status(task_id) for task_id in run.tasks}
-        finished = {
-            task_id: status
-            for task_id, status in statuses.items()
-            if (output := run.output(status)) and (output.is_dir() or not backend.shares_files)
-        }
-        keys = {task_id: status.key for task_id, status in finished.items() if status.key}
-        remaining = [task for task in run.record.tasks if task.id not in finished]
+        kept = kept_tasks(run, statuses, shares_files=backend.shares_files)
+        remaining = [task for task in run.record.tasks if task.id not in kept]
+        lookups, earlier_code = Lookups(run.home, run.record.directory, backend, kept), Code.read(run)
+        # Without a snapshot, what is left runs today's code.
+        if lists_code := bool(remaining) and run.record.snapshot is None:
+            learn_results(run)
+            lookups.list_code(run.record.tasks)
         # The project's files may have changed since the snapshot, so a remote task's key is left to its worker.
-        tasks = plan_tasks(remaining, backend, None if backend.is_remote else run.home, run.record.directory, keys)
+        tasks = plan_tasks(remaining, backend, None if backend.is_remote else lookups)
         require_runnable(tasks, backend)
         if max_cost is not None:
             require_prices(tasks, run.record.prices)
@@ -104,11 +110,17 @@ def resume(run_id: str | None, notify: Notify, *, max_cost: float | None = None)
         if tasks and is_spent(run.record.max_cost, statuses.values()):
             spent = money(total_cost(statuses.values()))
             raise LaunchError(f"run {run.id} has cost {spent}, which is its budget. Pass a higher --max-cost.")
-        if backend.is_remote and tasks and run.record.snapshot is None:
+        if backend.is_remote and lists_code:
             # Every task was a cache hit at first, so no snapshot was taken, and an output has since been removed.
             with chdir(run.record.directory):
-                snapshot = take_snapshot(run, run.record.tasks, shares_files=backend.shares_files)
-            run.publish(replace(run.record, snapshot=snapshot))
+                run.publish(replace(run.record, snapshot=_snapshot(run, run.record.tasks, lookups.code, backend)))
+        elif backend.is_remote and tasks and run.record.format == 1:
+            upgrade_released_snapshot(run)
+        if run.record.snapshot is None:
+            warn_of_later_edits(run, kept, earlier_code)
+        if lists_code:
+            lookups.code.continue_from(earlier_code)
+            lookups.code.write(run)
         _reset_statuses(run, tasks)
         _announce(run, tasks, backend, notify)
     return RunHandle(run, notify)
@@ -125,6 +137,12 @@ def _plan_on_chosen_card(request: JobRequest, backend: Backend, notify: Notify) 
     for warning in job.warnings:
         notify(f"warning: {warning}")
     return job
+
+
+def _snapshot(run: Run, tasks: Sequence[Task], code: Code, backend: Backend) -> Snapshot:
+    snapshot = take_snapshot(run, tasks, shares_files=backend.shares_files)
+    code.move_to_snapshot(run, Path(snapshot.root), shares_files=backend.shares_files)
+    return snapshot
 
 
 def _new_record(request: JobRequest, job: PlannedJob, max_cost: float | None) -> RunRecord:
@@ -153,7 +171,7 @@ def _reset_statuses(run: Run, tasks: Sequence[PlannedTask]) -> None:
     started = run.touched_tasks()
     for planned in tasks:
         if planned.hit is not None:
-            run.set_status(planned.task.id, planned.hit)
+            cache.record_hit(run, planned.task.id, planned.hit)
         elif planned.task.id in started:
             earlier = run.status(planned.task.id)
             kept = {name: getattr(earlier, name) for name in ("attempts", "seconds", "cost", "too_large", "key")}

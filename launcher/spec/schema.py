@@ -1,7 +1,7 @@
 """The typed form of a spec, and of the tasks that it expands to."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
@@ -133,3 +133,12 @@ def fill_outputs(value: object, folders: Mapping[str, str]) -> Any:
         return folders.get(THIS_STEP, match[0]) if match[1] == THIS_STEP else folders[match[1]]
 
     return map_text(value, lambda text: _OUTPUT_REFERENCE.sub(folder, text))
+
+
+def keyed_tasks(tasks: Sequence[Task]) -> set[str]:
+    """The ids of the tasks that get a cache key: the cached ones, and those that a task with a key lists in `needs`."""
+    keyed: set[str] = set()
+    for task in reversed(tasks):
+        if task.cache or task.id in keyed:
+            keyed |= {task.id, *task.follows}
+    return keyed

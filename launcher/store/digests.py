@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,18 @@ from .home import Home
 
 # Smaller files are hashed every time, so that two edits within one tick of the clock cannot look the same.
 _REMEMBERED_BYTES = 8 * 2**20
+
+# A file's size, modification time, inode and inode time. Its contents cannot change while these stay the same.
+type Stamp = tuple[int, ...]
+
+
+def stamp_of(path: str) -> Stamp | None:
+    """None if there is no such file."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path for each of a project's files would slow every task)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
 
 
 def digest_of(value: object) -> str:
@@ -27,21 +40,35 @@ class Digests:
     def of(self, path: Path, suffix: str = "") -> str:
         """Of a folder, only the files that end in `suffix` count."""
         if (path, suffix) not in self._known:
-            self._known[path, suffix] = self._folder(path, suffix) if path.is_dir() else self._file(path)
+            if path.is_dir():
+                files = (file for file in self.files_of(path) if file.name.endswith(suffix))
+                self._known[path, suffix] = digest_of({str(file.relative_to(path)): self._file(file) for file in files})
+            else:
+                self._known[path, suffix] = self._file(path)
         return self._known[path, suffix]
 
-    def _folder(self, folder: Path, suffix: str) -> str:
-        files, visited = {}, {self._home.path.resolve()}
-        for parent, folders, names in os.walk(folder, followlinks=True):
+    def files_of(self, path: Path) -> Iterator[Path]:
+        """The files that count towards a folder's digest, through links. Any other path gives itself."""
+        if not path.is_dir():
+            yield path
+        visited = {self._home.path.resolve()}
+        for parent, folders, names in os.walk(path, followlinks=True):
             if (real := Path(parent).resolve()) in visited:
                 folders.clear()
                 continue
             visited.add(real)
             folders[:] = sorted(set(folders) - {".git", ".cache", "__pycache__"})
-            for path in (Path(parent, name) for name in names if name.endswith(suffix)):
-                if path.is_file():
-                    files[str(path.relative_to(folder))] = self._file(path)
-        return digest_of(files)
+            yield from (file for name in names if (file := Path(parent, name)).is_file())
+
+    def written_since(self, paths: Iterable[str], moment: float) -> list[str]:
+        """Those of the files and folders that were removed, or in which a file was written, added or removed."""
+
+        def is_newer(path: Path) -> bool:
+            files = list(self.files_of(path))
+            folders = {file.parent for file in files} | {path} if path.is_dir() else set()
+            return any((stamp := stamp_of(str(each))) is None or stamp[1] > moment * 1e9 for each in (*files, *folders))
+
+        return [path for path in paths if is_newer(Path(path))]
 
     def _file(self, path: Path) -> str:
         stat = path.stat()

@@ -9,7 +9,8 @@ from ..rules.failures import Diagnosis
 from ..rules.plan import Plan
 from ..spec.schema import Task
 
-FORMAT = 1
+# Format 2 added fields, so a record of format 1 reads as one with their defaults.
+FORMAT = 2
 
 
 class State(StrEnum):
@@ -92,6 +93,10 @@ class TaskStatus:
     finished: float | None = None
     # The name of the task's cache entry.
     key: str | None = None
+    # That of the output's seal. An output of format 1 has none.
+    version: str | None = None
+    # For a task that is not in the cache, the key that it would have had, if one that lists it in `needs` has a key.
+    recipe: str | None = None
     # Relative to the state folder, which can therefore be moved.
     output: str | None = None
     metrics: dict[str, object] = field(default_factory=dict)

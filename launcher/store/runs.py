@@ -18,7 +18,7 @@ from ..base.text import shorten, storable
 from ..base.typed import structure, unstructure
 from ..protocol import Progress
 from ..rules.plan import Plan
-from ..spec.schema import Task, map_text, referenced_steps
+from ..spec.schema import Task, keyed_tasks, map_text, referenced_steps
 from .changes import note_change
 from .home import Home
 from .records import FORMAT, Cause, RunRecord, State, TaskStatus
@@ -140,6 +140,10 @@ class Run:
     @cached_property
     def tasks(self) -> dict[str, Task]:
         return {task.id: task for task in self.record.tasks}
+
+    @cached_property
+    def keyed_tasks(self) -> set[str]:
+        return keyed_tasks(self.record.tasks)
 
     @cached_property
     def secrets(self) -> set[str]:

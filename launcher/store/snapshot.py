@@ -161,6 +161,13 @@ def _copy_project(root: Path, code: Path, home: Path) -> None:
             copy.symlink_to(target)
 
 
+def upgrade_launcher(run: Run) -> None:
+    """A queued job runs the snapshot's copy of the launcher, which has to read what this release writes."""
+    copy = run.folder / "packages/launcher"
+    shutil.rmtree(copy, ignore_errors=True)
+    shutil.copytree(Path(__file__).parents[1], copy, ignore=shutil.ignore_patterns(*_NEVER))
+
+
 def _copy_packages(lanes: Iterable[str], packages: Path) -> None:
     """Copies the launcher and the lanes' packages, with the entry points by which the launcher finds the lanes."""
     from importlib.metadata import distribution  # A local run is spared its 15 ms.

@@ -4,19 +4,19 @@ import os
 import shutil
 import signal
 import time
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import LaunchError
-from ..base.files import flush_folder, read_json, try_lock
+from ..base.files import read_json, try_lock
 from ..lane import link_or_copy
 from ..protocol import Usage
 from ..rules.here import raise_refusals
 from ..rules.plan import Plan
-from ..store import cache
-from ..store.metrics import with_output
+from ..store.code import Code
 from ..store.notices import note_full_disk, shortage
 from ..store.readiness import Readiness
 from ..store.records import Cause, State, TaskStatus
@@ -27,8 +27,13 @@ from .causes import Failure
 from .invocation import Invocation, build_invocation, earlier_outputs
 from .meter import OVER_BUDGET, Meter
 from .node import node_command
-from .processes import Parent, end_strays
+from .processes import Parent
+from .production import Production
 from .retries import count_failure
+
+
+class _Cancelled(BaseException):
+    pass
 
 
 class Worker:
@@ -37,11 +42,13 @@ class Worker:
     SIGHUP means that whoever supervised the worker is gone, and SIGUSR2 that its allocation is about to end.
     """
 
-    def __init__(self, run: Run, task_id: str, allocation: Allocation) -> None:
+    def __init__(self, run: Run, task_id: str, allocation: Allocation, code: Code | None = None) -> None:
+        """Whoever forks many workers passes the run's `code`, so that it is read once."""
         self._parent = Parent(TIME_WARNING)
         self._run = run
         self._task = run.placed_task(task_id)
         self._allocation = allocation
+        self._code = code or Code.read(run)
         self._status = run.status(task_id)
 
     def work(self) -> TaskStatus:
@@ -61,6 +68,8 @@ class Worker:
             return self._status
         try:
             failure = self._start() or self._produce(self._plan())
+        except _Cancelled:
+            failure = Failure(Cause.PREEMPTED, "the run was cancelled")
         except (LaunchError, OSError) as error:
             failure = Failure(Cause.FAILED, str(error), shortage(error, self._run.folder))
         if failure is None:
@@ -105,33 +114,42 @@ class Worker:
 
     def _produce(self, plan: Plan) -> Failure | None:
         """Finds the output in the cache, or makes it in a folder that is renamed once it is whole."""
-        home, own_folder = self._run.home, self._run.task_folder(self._task.id)
-        key = cache.key_in_run(self._run, self._task.id, plan) if self._task.cache else None
-        if key:
+        run, has_locks = self._run, self._allocation.has_locks
+        with self._until_cancelled():
+            production = Production(run, self._task.id, plan, self._code, self._status.key, has_locks=has_locks)
+        if key := production.key:
             # Recorded before the work starts, so that `gc` leaves this entry alone.
             self._update(key=key)
-        is_shared = key is not None and self._allocation.has_locks
-        lock = self._wait_for(home.cache / f"{key}.lock") if is_shared else nullcontext()
+        lock = self._wait_for(run.home.cache / f"{key}.lock") if key and has_locks else nullcontext()
         if lock is None:
             return self._leave_for_backend(stop_reason(self._parent))
         with lock:
-            if key and (hit := cache.lookup(home, key, self._status)):
-                self._status = hit
+            if found := production.find(self._status):
+                self._status = found
                 return None
-            final = home.cache / key if key else own_folder / "output"
-            # A lane's unfinished work is found by its key, so that a new run also continues from its checkpoint.
-            partial = home.cache / f"{key}.partial" if is_shared and self._task.lane else own_folder / "partial"
-            if not final.exists():
-                if partial.exists():
-                    end_strays(partial)
-                partial.mkdir(exist_ok=True)
-                if failure := self._attempt_with_retries(plan, partial):
-                    return failure
-                if key:
-                    flush_folder(partial)
-                partial.rename(final)
-        self._status = with_output(replace(self._status, state=State.SUCCEEDED, key=key), home, final)
+            if failure := self._attempt_with_retries(plan, production.begin()):
+                production.leave_unfinished()
+                return failure
+            with self._until_cancelled():
+                seal = production.seal()
+            self._status = production.publish(self._status, seal)
         return None
+
+    @contextmanager
+    def _until_cancelled(self) -> Iterator[None]:
+        """Hashing and flushing large files can take minutes, and a cancel does not wait for them."""
+
+        def stop(number: int, frame: object) -> None:
+            self._parent.stop_signal = number
+            if self._is_cancelled():
+                raise _Cancelled
+
+        handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
     def _wait_for(self, path: Path) -> AbstractContextManager[object] | None:
         """Waits for the lock of a cache entry, which another run may be making. None if told to stop meanwhile."""

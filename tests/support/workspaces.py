@@ -128,6 +128,9 @@ class Workspace:
         path = self.path / name
         return wait_until(lambda: path.exists() and (text := path.read_text()).endswith("\n") and text).strip()
 
+    def read_output(self, document, task, name):
+        return Path(by_id(document)[task]["output"], name).read_text().strip()
+
     def logged(self, task, text, times=1):
         """Waits for a text in the latest run's log, without a process for each look. Not for Modal."""
         home = Home(self.path / ".launch")

@@ -16,6 +16,7 @@ from ...hardware.probes import probe
 from ...hardware.target import choose_target
 from ...rules.here import task_software
 from ...spec.schema import Resources, Task
+from ...store.code import Code, learn_results
 from ...store.notices import failed_on_full_disk, note_cancel, note_full_disk
 from ...store.readiness import Readiness
 from ...store.records import State, TaskStatus
@@ -38,8 +39,8 @@ class Supervisor:
         # What an earlier submission left running could still write to the tasks' folders.
         end_processes(run, grace=0)
         mark_this_process(run, Role.SUPERVISOR)
-        # This goes through all the tasks. Asked here, it is cached for every worker.
-        _ = run.secrets
+        # These go through all the tasks. Asked here, they are cached for every worker.
+        _ = run.secrets, run.keyed_tasks
         self._is_cancelling = False
         self._machine = Machine.here()
         self._states = {task_id: run.status(task_id).state for task_id in run.tasks}
@@ -47,6 +48,7 @@ class Supervisor:
         self._devices = probe(os.environ) if any(task.options.resources.gpu.count for task in pending) else ()
         self._running: dict[int, tuple[Task, Machine]] = {}
         self._losses = Counter[str]()
+        self._code = Code.read(run)
         # Ready tasks are queued by their resources: if the first of a queue does not fit, none of the rest does.
         self._ready: dict[Resources, deque[Task]] = defaultdict(deque)
         self._readiness = Readiness(self._states.__getitem__)
@@ -61,9 +63,10 @@ class Supervisor:
         while self._running or any(self._ready.values()):
             if self._parent.stop_signal is not None or self._run.cancel_request.exists():
                 self._cancel()
-                return
+                break
             self._start_what_fits()
             self._collect()
+        learn_results(self._run)
 
     def _enqueue_if_ready(self, task: Task) -> None:
         if task.id in self._waiting and self._readiness.is_ready(task):
@@ -97,7 +100,7 @@ class Supervisor:
         def work() -> None:
             signal_when_orphaned(signal.SIGHUP)
             mark_this_process(self._run, Role.TASK)
-            Worker(self._run, task.id, allocation).work()
+            Worker(self._run, task.id, allocation, self._code).work()
 
         return fork(work)
 

@@ -17,6 +17,7 @@ from ...hardware.catalog import cards
 from ...hardware.target import ANY_CARD, GpuRequest, Target, catalog_target
 from ...spec.schema import Resources, Task
 from ...store.notices import note_cancel, shortage
+from ...store.outputs import damage
 from ...store.records import Cause, TaskStatus
 from ...store.runs import Run
 from ..backend import Activity, Backend
@@ -188,8 +189,8 @@ class ModalBackend(Backend):
                 store.download(store.name(log), log, size)
 
     def fetch_output(self, run: Run, status: TaskStatus) -> None:
-        if (output := run.output(status)) and not output.is_dir():
-            self._store(run).download_folder(output)
+        if (output := run.output(status)) and damage(run, status):
+            self._store(run).download_output(output, is_sealed=status.version is not None)
 
 
 def _parse_summary(run: Run, data: bytes) -> Summary:

@@ -13,10 +13,12 @@ from ...base.files import read_json, write_json
 from ...base.typed import unstructure
 from ...spec.schema import Task
 from ...store import cache
+from ...store.code import Code
 from ...store.costs import is_spent
 from ...store.readiness import Readiness
 from ...store.records import State, TaskStatus
 from ...store.runs import Run
+from ...worker.inputs import Inputs
 from ..polling import Backoff
 from .records import SUBMISSION, SUMMARY, Submission, Summary
 from .remote import Function, ModalError, cancel_call, outcome_of, within
@@ -38,6 +40,7 @@ class Coordinator:
             earlier = read_json(Summary, run.folder / SUMMARY)
             self._summary = earlier if earlier.submission == self._submission.id else self._summary
         self._readiness = Readiness(lambda task_id: self._summary.statuses[task_id].state)
+        self._code = Code.read(run)
         self._published: object = None
         self._cancelled_at: float | None = None
         self._prepare_folders()
@@ -131,7 +134,8 @@ class Coordinator:
             self._mark(task.id, skipped)
         elif self._readiness.is_ready(task) and len(summary.calls) < self._submission.max_parallel:
             if hit := self._cached(task):
-                self._mark(task.id, hit)
+                cache.record_hit(run, task.id, hit)
+                self._read(task.id)
                 return
             # The worker must find the statuses of the tasks before it.
             self._publish()
@@ -144,7 +148,8 @@ class Coordinator:
         """Looks in the cache, so that no GPU is started for a hit. On an error the worker runs, and records it."""
         with suppress(LaunchError, OSError):
             if task.cache and (plan := self._run.submitted_plan(task.id)):
-                return cache.lookup(self._run.home, cache.key_in_run(self._run, task.id, plan), TaskStatus(plan=plan))
+                key = Inputs(self._run, task.id, plan, self._code).key
+                return cache.lookup(self._run.home, key.name, TaskStatus(plan=plan)) if key else None
         return None
 
     def _publish(self) -> None:

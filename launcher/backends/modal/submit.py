@@ -41,7 +41,7 @@ def submit(run: Run, store: Store, settings: Settings) -> None:
     write_json(run.folder / SUBMISSION, submission)
     _upload_inputs(run, store)
     files += [
-        *(run.folder / name for name in ("run.json", "site.json", SUBMISSION)),
+        *(run.folder / name for name in ("run.json", "site.json", "code.json", SUBMISSION)),
         *run.folder.glob("tasks/*/status.json"),
     ]
     store.upload({store.name(path): path for path in files if not path.is_symlink()})

@@ -2,9 +2,10 @@
 
 import io
 import os
-import shutil
+import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import modal
@@ -13,6 +14,8 @@ from modal.types import FileEntry, FileEntryType
 
 from ...base.errors import LaunchError
 from ...store.home import Home
+from ...store.outputs import discard, publish
+from ...store.seals import Seal, seal_path
 from .remote import TIMEOUT_SECONDS, within
 from .settings import Settings
 
@@ -79,20 +82,32 @@ class Store:
             within(f"downloading {name}", lambda: self.volume.read_file_into_fileobj(name, file), _seconds(size))
         partial.replace(path)
 
-    def download_folder(self, folder: Path) -> None:
-        """The folder gets its name only when it is whole, since a folder in the cache counts as a hit."""
+    def download_output(self, folder: Path, *, is_sealed: bool) -> None:
+        """The folder gets its name only when it is whole and as its seal says, since it may then be a cache hit."""
         name, partial = self.name(folder), folder.with_name(f".{folder.name}.{os.getpid()}")
         entries = self.entries(name, recursive=True)
         if not entries and name not in (entry.path.strip("/") for entry in self.entries(self.name(folder.parent))):
             raise LaunchError(f"{name} is no longer on the volume. Run the spec again.")
         partial.mkdir(parents=True)
         try:
+            if is_sealed:
+                self.download(self.name(seal_path(folder)), seal_path(partial), 0)
+            seal = Seal.read(partial)
+            marks = seal.marks if seal else {}
             for entry in entries:
-                path = partial / Path(entry.path.lstrip("/")).relative_to(name)
+                path = partial / (relative := Path(entry.path.lstrip("/")).relative_to(name))
                 if entry.type == FileEntryType.DIRECTORY:
                     path.mkdir(parents=True, exist_ok=True)
+                # A download gives neither a link nor a file's mode, but the seal has both.
+                elif (mark := marks.get(str(relative))) and stat.S_ISLNK(mark.mode):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.symlink_to(mark.digest)
                 else:
                     self.download(entry.path, path, entry.size)
-            partial.rename(folder)
+                    if mark:
+                        path.chmod(stat.S_IMODE(mark.mode))
+            if seal and (problem := replace(seal, trusts_times=False).breach(partial, allows_new_files=True)):
+                raise LaunchError(f"{name} on the volume is not as it was published: {problem}. Run the spec again.")
+            publish(partial, folder, Seal.of(partial, seal.version if seal else None))
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            discard(partial)

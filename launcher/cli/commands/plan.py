@@ -1,6 +1,7 @@
 import click
 
 from ...control import submitting
+from ...control.reasons import reasons_to_run
 from ...control.requests import JobRequest
 from ..options import job_request, json_option
 from ..render.job import job_document, job_text
@@ -17,4 +18,5 @@ def plan(request: JobRequest, as_json: bool) -> None:
     """
     job = submitting.plan(request, notify)
     requests = job.backend.requests([planned.task for planned in job.tasks if planned.hit is None])
-    print_json(job_document(job, requests)) if as_json else click.echo(job_text(job, requests))
+    reasons = reasons_to_run(job)
+    print_json(job_document(job, requests, reasons)) if as_json else click.echo(job_text(job, requests, reasons))

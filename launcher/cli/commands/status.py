@@ -14,4 +14,6 @@ def status(run_id: str | None, as_json: bool) -> None:
 
     Example: launch status --json
     """
-    print_summary(RunHandle.open(run_id, notify), as_json=as_json)
+    handle = RunHandle.open(run_id, notify)
+    handle.check_outputs()
+    print_summary(handle, as_json=as_json)

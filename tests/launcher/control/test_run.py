@@ -161,7 +161,7 @@ def test_following_logs_ends_with_the_run(workspace):
 def test_a_newer_or_damaged_record_is_named(workspace):
     workspace.write("spec.yaml", ECHO)
     record = workspace.path / ".launch/runs" / workspace.json("run", "spec.yaml")["run"] / "run.json"
-    record.write_text(record.read_text().replace('"format": 1', '"format": 99'))
+    record.write_text(record.read_text().replace('"format": 2', '"format": 99'))
     assert "Upgrade" in workspace.launch("status", status=2).stderr
     record.write_text("{")
     assert "its spare copy is read" in workspace.launch("status").stderr

@@ -41,7 +41,7 @@ def reran(workspace):
 def test_a_setting_reruns_only_what_depends_on_it(reran):
     assert reran() == "plain"
     assert reran("vars.second=2") == "b c plain"
-    assert reran("vars.first=2") == "a b c plain"
+    assert reran("vars.first=2") == "a b c ordered plain"
     assert reran("steps.c.env.X=1") == "c plain"
     assert reran("resources.time=1h", "resources.cpus=2", "retry.failed=1") == "plain"
 
@@ -50,9 +50,9 @@ def test_contents_count_and_times_do_not(reran, workspace):
     workspace.write("data/inner/file", "one")
     assert reran() == "plain"
     workspace.write("data/inner/file", "two")
-    assert reran() == "a b c plain"
+    assert reran() == "a b c ordered plain"
     workspace.write("make.sh", "echo changed")
-    assert reran() == "a b c plain"
+    assert reran() == "a b c ordered plain"
 
 
 def test_only_rewrites_that_change_numbers_tell_cards_apart(reran):

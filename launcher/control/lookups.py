@@ -1,0 +1,64 @@
+"""Listing a job's code, and looking its tasks up in the cache, before any of them starts."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ..backends import Backend
+from ..base.errors import BadValue
+from ..rules.plan import Plan
+from ..spec.schema import Task, keyed_tasks
+from ..store import cache
+from ..store.code import CodeLister
+from ..store.digests import Digests
+from ..store.home import Home
+from ..store.keys import CacheKey, Interpreters, KeyMaker, output_identity
+from ..store.records import TaskStatus
+
+
+class Lookups:
+    """`finished` has the statuses of the tasks that a resume keeps."""
+
+    def __init__(
+        self, home: Home, directory: str, backend: Backend, finished: Mapping[str, TaskStatus] | None = None
+    ) -> None:
+        self._home, self._backend, self._interpreters = home, backend, Interpreters(backend.inherited())
+        self._lister = CodeLister(Path(directory), home, digests := Digests(home))
+        self._maker = KeyMaker(home, directory, self._lister.code, self._interpreters, digests)
+        self._identities = {
+            task_id: output_identity(status.key, status.version)
+            for task_id, status in (finished or {}).items()
+            if status.key
+        }
+        self.code = self._lister.code
+        self.warnings: list[str] = []
+
+    def list_code(self, tasks: Sequence[Task]) -> None:
+        """Of the tasks with a key. In a local run other commands' code is watched too, as it may change among them."""
+        keyed = keyed_tasks(tasks)
+        is_watched = not self._backend.is_remote and sum(task.lane is None for task in tasks) > 1
+        for task in tasks:
+            if task.lane:
+                self._lister.add_lane(task)
+            elif task.id in keyed or is_watched:
+                self._add_command(task, is_keyed=task.id in keyed)
+        self._lister.finish()
+        if problem := self._lister.problem:
+            loss = "no command is cached" if keyed - {task.id for task in tasks if task.lane} else "edits go unnoticed"
+            self.warnings.append(f"{problem}, too many to search, so {loss}. Name a step's files in `code`.")
+
+    def _add_command(self, task: Task, *, is_keyed: bool) -> None:
+        search_path = self._interpreters.of(task).search_path if is_keyed and self._backend.shares_files else ()
+        try:
+            self._lister.add_command(task, search_path, is_keyed=is_keyed)
+        except BadValue as error:
+            raise BadValue(("steps", task.step, *error.key), error.problem) from None
+
+    def look_up(self, task: Task, plan: Plan) -> tuple[CacheKey | None, TaskStatus | None]:
+        """The task's key and its hit. Neither is known until all that it needs is in the cache. Call it in order."""
+        if not (task.cache and all(need in self._identities for need in task.needs)):
+            return None, None
+        key = self._maker.key(task, plan, self._identities)
+        if key and (hit := cache.lookup(self._home, key.name, TaskStatus(plan=plan))):
+            self._identities[task.id] = output_identity(key.name, hit.version)
+            return key, hit
+        return key, None

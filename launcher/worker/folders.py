@@ -1,0 +1,112 @@
+"""Where a task works until its output is whole, and which unfinished work it may go on from."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from ..base.errors import BadValue
+from ..base.files import read_json, write_json, write_text
+from ..spec.schema import Task
+from ..store.digests import Digests, Stamp, stamp_of
+from ..store.outputs import discard, move
+from ..store.runs import Run
+from .inputs import Inputs, rewritten
+from .processes import end_strays
+
+
+class WorkingFolders:
+    """Work for the cache is done in a folder that is named by its key. Any other is done in the run's folder.
+
+    So work that was begun under one key can be finished under another only as a result that is not cached.
+    """
+
+    def __init__(self, run: Run, task: Task, *, has_locks: bool) -> None:
+        self._run, self._task, self._has_locks = run, task, has_locks
+        self.own = run.task_folder(task.id) / "partial"
+        self.own_output = run.task_folder(task.id) / "output"
+
+    def for_key(self, key: str) -> Path:
+        """A lane's folder is shared by all runs, so that a new run also continues from its checkpoint."""
+        is_shared = self._task.lane and self._has_locks
+        return self._run.home.cache / (f"{key}.partial" if is_shared else f"{key}.{self._run.id}.partial")
+
+    def drop_if_made_from_others(self, made_from: str, earlier_key: str | None) -> None:
+        """When a task that this one needs has run again, what this one made of its earlier output is void."""
+        marker = self._run.task_folder(self._task.id) / "made-from"
+        if marker.exists() and marker.read_text() == made_from:
+            return
+        if marker.exists():
+            # A lane's key changes with those outputs, and its old folder may be another run's by now.
+            of_command = [self.for_key(earlier_key)] if earlier_key and not self._task.lane else []
+            for folder in (self.own, self.own_output, *of_command):
+                self._discard(folder)
+        write_text(marker, made_from)
+
+    def choose(self, key: str | None, earlier_key: str | None) -> Path:
+        """The folder to work in. `earlier_key` is the one that the task had in its last attempt."""
+        if earlier_key not in (None, key) and _holds_work(earlier := self.for_key(str(earlier_key))):
+            if not self._task.lane or self._is_same_work_as_released():
+                self._take_out_of_cache(earlier)
+        elif key and self._was_disturbed(self.for_key(key)):
+            self.set_aside(self.for_key(key))
+        folder = self.own if key is None or _holds_work(self.own) else self.for_key(key)
+        if _holds_work(folder):
+            end_strays(folder)
+        else:
+            # The link that an earlier publication left.
+            folder.unlink(missing_ok=True)
+            folder.mkdir()
+        return folder
+
+    def set_aside(self, folder: Path) -> None:
+        """For unfinished work whose inputs changed under it. A lane's checkpoint could mix them, and so is dropped."""
+        if self._task.lane:
+            self._discard(folder)
+        elif folder != self.own:
+            self._take_out_of_cache(folder)
+
+    def note_start(self, folder: Path, inputs: Inputs) -> None:
+        """If the worker is killed, the next one has to find out whether the inputs changed meanwhile."""
+        if folder != self.own and self._has_locks:
+            write_json(_stamps_file(folder), inputs.stamps)
+
+    def note_end(self, folder: Path) -> None:
+        _stamps_file(folder).unlink(missing_ok=True)
+
+    def newer_inputs(self) -> list[str]:
+        """The input files that were written after the work in the run's own folder was begun."""
+        begun = (self._run.task_folder(self._task.id) / "made-from").stat().st_mtime
+        return Digests(self._run.home).written_since(self._task.files, begun)
+
+    def _was_disturbed(self, folder: Path) -> bool:
+        with suppress(FileNotFoundError, ValueError, BadValue):
+            stored = read_json(dict[str, list[int] | None], _stamps_file(folder))
+            # A file that is gone may be the copy in a snapshot that `gc` has removed.
+            now = {path: stamp for path in stored if (stamp := stamp_of(path))}
+            before: Mapping[str, Stamp | None] = {path: tuple(stored[path] or ()) for path in now}
+            return _holds_work(folder) and bool(rewritten(before, now))
+        return False
+
+    def _is_same_work_as_released(self) -> bool:
+        """Keys were made otherwise in the first release, so a lane's checkpoint from then goes by its inputs' times."""
+        record = self._run.record
+        return record.format == 1 and not Digests(self._run.home).written_since(self._task.files, record.created)
+
+    def _take_out_of_cache(self, folder: Path) -> None:
+        end_strays(folder)
+        self._discard(self.own)
+        move(folder, self.own)
+        self.note_end(folder)
+
+    def _discard(self, folder: Path) -> None:
+        if _holds_work(folder):
+            end_strays(folder)
+        discard(folder)
+
+
+def _holds_work(folder: Path) -> bool:
+    return folder.is_dir() and not folder.is_symlink()
+
+
+def _stamps_file(folder: Path) -> Path:
+    return folder.with_suffix(".stamps")

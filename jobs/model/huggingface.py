@@ -10,7 +10,7 @@ from typing import cast, get_args, get_type_hints
 
 import cattrs
 import huggingface_hub
-from lalamo import ConfigMap, FileSpec, LanguageModel, LanguageModelSpec
+from lalamo import FileSpec, LanguageModel, LanguageModelSpec
 from lalamo.model_import.common import import_model
 from lalamo.model_import.model_configs import ForeignLMConfig
 from lalamo.model_import.origins import HuggingFaceOrigin, LocalOrigin
@@ -22,12 +22,10 @@ from launcher.lane import LaneError
 
 from ..inputs.models import read_config
 from ..outputs.provenance import JsonObject
+from ..tokens.importing import with_tokenizer
 
 # A lalamo class that parses the config.json of one model family.
 type _Reader = type[ForeignLMConfig]
-
-# A base model has no chat template, and lalamo requires one. This one passes the text through.
-_PLAIN_TEMPLATE = "{{ bos_token or '' }}{% for message in messages %}{{ message['content'] }}{% endfor %}"
 
 
 @dataclass(frozen=True)
@@ -78,11 +76,10 @@ def convert(folder: Path, repo: str | None, sharding: ShardingConfig) -> Languag
         if registered is not None:
             spec = replace(registered, origin=origin)
         else:
-            name, files = repo or folder.name, _config_map(folder)
-            spec = LanguageModelSpec(
-                vendor="", family="", name=name, size="", origin=origin, config_type=reader, configs=files
-            )
-        return cast(LanguageModel, import_model(spec, sharding_config=sharding).model)
+            name = repo or folder.name
+            spec = LanguageModelSpec(vendor="", family="", name=name, size="", origin=origin, config_type=reader)
+        with with_tokenizer(spec, folder) as spec:
+            return cast(LanguageModel, import_model(spec, sharding_config=sharding).model)
 
 
 def decoder_config(folder: Path, repo: str | None) -> DecoderConfig:
@@ -132,19 +129,3 @@ def _find_reader(config: Path, name: str) -> _Reader:
         else:
             return reader
     raise LaneError(f"lalamo cannot read the config.json of {name}: {problems[0]}. Add or correct those keys.")
-
-
-def _config_map(folder: Path) -> ConfigMap:
-    """Tells lalamo which of the optional files the folder has, and which chat template to use."""
-    try:
-        has_template = json.loads((folder / "tokenizer_config.json").read_bytes()).get("chat_template") is not None
-    except (OSError, ValueError) as error:
-        raise LaneError(f"cannot read tokenizer_config.json ({error}). Save the tokenizer into {folder}.") from None
-
-    def optional(name: str) -> FileSpec | None:
-        return FileSpec(name) if (folder / name).is_file() else None
-
-    return ConfigMap(
-        generation_config=optional("generation_config.json"),
-        chat_template=None if has_template else optional("chat_template.jinja") or _PLAIN_TEMPLATE,
-    )

@@ -9,8 +9,9 @@ from lalamo import AssistantMessage, ChatCodec, Message, SystemMessage, UserMess
 
 from launcher.lane import LaneError
 
-from ..inputs.data import Data, WeightedSource, data_files, describe_data, is_dataset, weighted_sources
-from ..inputs.text import Chat, Turn, file_kind, read_records, read_text
+from ..inputs.data import Data, WeightedSource, describe_data, is_dataset, weighted_sources
+from ..inputs.reader import SourceReader
+from ..inputs.records import Chat, PlainText, Tokens
 from .dataset import Dataset
 
 # Cutting a text can change the tokens near the cut. Those at least this far from it are assumed unchanged.
@@ -50,7 +51,8 @@ class RowReader:
     def __init__(self, data: Data, codec: ChatCodec, vocabulary: str, tokens: int, warn: Callable[[str], None]) -> None:
         self._sources, self._codec, self._vocabulary, self._tokens = weighted_sources(data), codec, vocabulary, tokens
         self._data, self._warn = data, warn
-        self._too_long: set[int] = set()
+        self._too_long: set[str] = set()
+        self._readers = [SourceReader(entry, warn) for entry in self._sources]
 
     def first(self, samples: int) -> Iterator[tuple[int, Row]]:
         """Up to `samples` rows, each with the index of its source."""
@@ -58,6 +60,8 @@ class RowReader:
         for row in islice(self._mixed(), samples):
             count += 1
             yield row
+        for reader in self._readers:
+            reader.report()
         skipped = (
             f"{len(self._too_long)} prompts of {describe_data(self._data)} leave no room for an answer within "
             f"tokens={self._tokens}, with the chat template. Raise `tokens` to use them."
@@ -69,7 +73,7 @@ class RowReader:
             self._warn(skipped)
 
     def _mixed(self) -> Iterator[tuple[int, Row]]:
-        streams = dict(enumerate(map(self._repeated, self._sources)))
+        streams = dict(enumerate(map(self._repeated, self._sources, self._readers)))
         taken = [0] * len(streams)
         while streams:
             index = min(streams, key=lambda index: (taken[index] + 0.5) / self._sources[index].weight)
@@ -82,27 +86,29 @@ class RowReader:
                 source = self._sources[index].source
                 self._warn(f"{source} ends after {taken[index]} sequences, so the other sources get its share.")
 
-    def _repeated(self, entry: WeightedSource) -> Iterator[Row]:
+    def _repeated(self, entry: WeightedSource, reader: SourceReader) -> Iterator[Row]:
         """A source's rows. If its first row is a prompt, its prompts are then used again, as each answer is new."""
         repeats = None
-        for row in self._read_source(entry):
+        for row in self._read_source(entry, reader):
             repeats = row.start == len(row.ids) if repeats is None else repeats
             yield row
         while repeats:
-            yield from (row for row in self._read_source(entry) if row.start == len(row.ids))
+            yield from (row for row in self._read_source(entry, reader) if row.start == len(row.ids))
 
-    def _read_source(self, entry: WeightedSource) -> Iterator[Row]:
+    def _read_source(self, entry: WeightedSource, reader: SourceReader) -> Iterator[Row]:
         if is_dataset(entry.source):
             yield from self._stored(Dataset(Path(entry.source), self._vocabulary))
             return
-        for path in data_files(entry.source):
-            if file_kind(path) == "text":
-                yield from self._windows(text_ids(read_text(path), self._codec))
-                continue
-            for record in read_records(path, entry.column):
-                yield from (
-                    self._chat(record) if isinstance(record, Chat) else self._windows(self._codec.encode_text(record))
-                )
+        for document in reader.documents():
+            match document.content:
+                case PlainText(pieces):
+                    yield from self._windows(text_ids(pieces, self._codec))
+                case str(text):
+                    yield from self._windows(self._codec.encode_text(text))
+                case Tokens(ids, start):
+                    yield Row(ids[: self._tokens], min(start, self._tokens - 1))
+                case Chat() as chat:
+                    yield from self._chat(chat, document.location)
 
     def _stored(self, dataset: Dataset) -> Iterator[Row]:
         for index in range(len(dataset)):
@@ -111,15 +117,17 @@ class RowReader:
             # Keep the start below the length, or a row that is cut inside its prompt would count as unanswered.
             yield Row(ids, min(stored.starts[0], len(ids) - 1))
 
-    def _chat(self, chat: Chat) -> Iterator[Row]:
+    def _chat(self, chat: Chat, location: str) -> Iterator[Row]:
         """The chat as one row. If its prompt is too long it is cut back to an earlier answer, or else skipped."""
-        turns, answer = chat.prompt, chat.answer
+        turns, answer = chat.messages, None
+        if chat.is_answered:
+            turns, answer = turns[:-1], turns[-1]["content"]
         while not 0 < len(prompt := self._codec.encode_request(map(_message, turns))) < self._tokens:
-            last = max((index for index, turn in enumerate(turns) if turn.role == "assistant"), default=0)
+            last = max((index for index, turn in enumerate(turns) if turn["role"] == "assistant"), default=0)
             if last == 0:
-                self._too_long.add(hash(chat))
+                self._too_long.add(location)
                 return
-            turns, answer = turns[:last], turns[last].content
+            turns, answer = turns[:last], turns[last]["content"]
         ids = [] if answer is None else self._codec.encode_text(answer + (self._codec.config.eos_token or ""))
         yield Row((prompt + ids)[: self._tokens], len(prompt))
 
@@ -134,7 +142,7 @@ class RowReader:
                 yield Row([*prefix, *window], 1)
 
 
-def _message(turn: Turn) -> Message:
-    if turn.role == "assistant":
-        return AssistantMessage(chain_of_thought=None, response=turn.content)
-    return SystemMessage(turn.content) if turn.role == "system" else UserMessage(turn.content)
+def _message(turn: dict[str, str]) -> Message:
+    if turn["role"] == "assistant":
+        return AssistantMessage(chain_of_thought=None, response=turn["content"])
+    return SystemMessage(turn["content"]) if turn["role"] == "system" else UserMessage(turn["content"])

@@ -8,11 +8,13 @@ from fnmatch import fnmatchcase
 from functools import cache
 from itertools import islice, product
 from pathlib import Path, PurePath
+from typing import Literal
 
 from launcher.lane import LaneError, setting
 
 from .models import HUB_TIMEOUT_SECONDS
-from .text import KINDS, Chat, file_kind, is_compressed, read_records, read_text
+from .records import Chat
+from .text import KINDS, file_kind, is_compressed, read_records, read_text
 
 type Source = Path | str
 
@@ -24,6 +26,7 @@ class WeightedSource:
     source: Source = setting("a file, a folder, a hub data set or a step's output")
     weight: float = setting("its share of the sequences, relative to the other sources' weights", 1.0, minimum=1e-9)
     column: str | None = setting("the key or column that holds the text or the messages", None)
+    on_bad_row: Literal["error", "skip"] = setting("stop at a row that cannot be used, or skip and count it", "error")
 
 
 type Data = Source | tuple[Source | WeightedSource, ...]
@@ -74,7 +77,7 @@ def may_have_prompts(data: Data) -> bool:
             return isinstance(part.source, str)
         paths = [path for path in data_files(part.source) if file_kind(path) != "text"]
         records = (record for path in paths for record in islice(read_records(path, part.column), _CHECKED_RECORDS))
-        return any(isinstance(record, Chat) and record.answer is None for record in records)
+        return any(isinstance(record.content, Chat) and not record.content.is_answered for record in records)
 
     return any(map(has_prompts, weighted_sources(data)))
 

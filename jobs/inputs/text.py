@@ -5,11 +5,12 @@ import io
 import json
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import batched, chain, count
 from pathlib import Path, PurePath
 
 from launcher.lane import LaneError
+
+from .records import Chat, Document, Message, Record
 
 KINDS = {
     **dict.fromkeys((".txt", ".text", ".raw", ".md"), "text"),
@@ -22,23 +23,6 @@ _READ_BYTES = 2**13
 _PARQUET_ROWS = 4096
 _ROLES = ("system", "user", "assistant")
 _RECORD_FORMS = '{"text": ...}, {"prompt": ...} or {"messages": [{"role": ..., "content": ...}]}'
-
-
-@dataclass(frozen=True)
-class Turn:
-    role: str
-    content: str
-
-
-@dataclass(frozen=True)
-class Chat:
-    """A conversation. If `answer` is None, the model generates one."""
-
-    prompt: tuple[Turn, ...]
-    answer: str | None
-
-
-type Record = str | Chat
 
 
 def is_compressed(path: PurePath) -> bool:
@@ -58,14 +42,14 @@ def read_text(path: Path) -> Iterator[str]:
         yield piece
 
 
-def read_records(path: Path, column: str | None = None) -> Iterator[Record]:
+def read_records(path: Path, column: str | None = None) -> Iterator[Document]:
     """The texts and chats of a JSON Lines or Parquet file. `column` names the key that holds them."""
     for location, record in _parquet_rows(path) if file_kind(path) == "parquet" else _json_lines(path):
         if column is not None:
             if not isinstance(record, dict) or column not in record:
                 raise LaneError(f"{location} has no {column!r}. Correct `column`.")
             record = {"messages" if isinstance(record[column], list) else "text": record[column]}
-        yield _parse_record(record, location)
+        yield Document(location, _parse_record(record, location))
 
 
 def _json_lines(path: Path) -> Iterator[tuple[str, object]]:
@@ -126,17 +110,15 @@ def _parse_record(record: object, location: str) -> Record:
     match record:
         case {"messages": [_, *_] as messages}:
             *before, last = (_parse_turn(message, location) for message in messages)
-            if last.role != "assistant":
-                return Chat((*before, last), None)
-            if before:
-                return Chat(tuple(before), last.content)
+            if before or last["role"] != "assistant":
+                return Chat((*before, last))
             raise LaneError(f"{location} has an answer with nothing before it. Add the user's message.")
         case {"text": str(text)}:
             return text
         case {"prompt": str(prompt), "completion": str(answer)}:
-            return Chat((Turn("user", prompt),), answer)
+            return Chat(({"role": "user", "content": prompt}, {"role": "assistant", "content": answer}))
         case {"prompt": str(prompt)}:
-            return Chat((Turn("user", prompt),), None)
+            return Chat(({"role": "user", "content": prompt},))
         case {"text": None}:
             return ""
         case dict():
@@ -147,8 +129,8 @@ def _parse_record(record: object, location: str) -> Record:
     raise LaneError(f"{location} must be {_RECORD_FORMS}.")
 
 
-def _parse_turn(message: object, location: str) -> Turn:
+def _parse_turn(message: object, location: str) -> Message:
     match message:
         case {"role": str(role), "content": str(content)} if role.lower() in _ROLES:
-            return Turn(role.lower(), content)
+            return {"role": role.lower(), "content": content}
     raise LaneError(f'{location}: each message needs a "role" ({", ".join(_ROLES)}) and a string "content".')

@@ -16,10 +16,14 @@ from stock import write_records
 
 from launcher.lane import LaneError
 from launcher_jobs.data.tokenizing import RowReader
+from launcher_jobs.inputs import text
 from launcher_jobs.inputs.data import WeightedSource, check_data, check_held_out
-from launcher_jobs.inputs.text import read_records
 
 TURNS = [{"role": "user", "content": "the river"}, {"role": "assistant", "content": "a bird"}]
+
+
+def read_records(*arguments):
+    return [each.content for each in text.read_records(*arguments)]
 
 
 def test_parquet_reads_as_json_lines_do(tmp_path):
@@ -28,14 +32,14 @@ def test_parquet_reads_as_json_lines_do(tmp_path):
     lines = write_records(tmp_path / "a.jsonl", *records)
     (tmp_path / "a.JSONL.gz").write_bytes(gzip.compress(lines.read_bytes()))
     expected = list(read_records(lines))
-    assert len(expected) == 5001 and expected[-1].answer == "a bird"
+    assert len(expected) == 5001 and expected[-1].messages[-1]["content"] == "a bird"
     assert list(read_records(tmp_path / "a [1].parquet")) == list(read_records(tmp_path / "a.JSONL.gz")) == expected
 
 
 def test_another_column(tmp_path):
     path = write_records(tmp_path / "a.jsonl", {"body": "a town", "text": "no"}, {"body": TURNS})
     text, chat = read_records(path, "body")
-    assert (text, chat.answer) == ("a town", "a bird")
+    assert (text, chat.messages[-1]["content"]) == ("a town", "a bird")
     with pytest.raises(LaneError, match="line 1 has no 'content'"):
         check_data((WeightedSource(source=path, column="content"),), "data", 4)
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from launcher.lane import LaneError
 from launcher_jobs.inputs import text as text_module
 from launcher_jobs.inputs.data import check_data
-from launcher_jobs.inputs.text import Chat, Turn, read_records, read_text
+from launcher_jobs.inputs.records import Chat
+from launcher_jobs.inputs.text import read_records, read_text
 
 
 @given(
@@ -24,7 +25,9 @@ def test_records_read_the_same_however_the_file_was_saved(tmp_path_factory, prom
     path.write_bytes(
         ending.join(json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in prompts).encode(encoding)
     )
-    assert list(read_records(path)) == [Chat((Turn("user", prompt),), None) for prompt in prompts]
+    assert [each.content for each in read_records(path)] == [
+        Chat(({"role": "user", "content": prompt},)) for prompt in prompts
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Choosing each layer's bits and group size so that the model meets a size with the least predicted KL."""
 
 import heapq
-import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -9,9 +8,7 @@ import numpy as np
 from lalamo.compressed.int import IntSpec
 from lalamo.modules import Decoder
 
-from launcher.lane import LaneError
-
-from ..formats import UNQUANTIZED, NumberFormat
+from ..formats import UNQUANTIZED, NumberFormat, spare_bytes
 from ..model.layers import AnyMatrix, LayerPath, Matrices, stored_weights
 from ..runtime.compiled import size_bytes
 from ..sketch.store import Sketch
@@ -21,19 +18,9 @@ from .batching import Formats
 # The formats that each matrix may get.
 type FormatOptions = Mapping[LayerPath, Sequence[NumberFormat]]
 
-# Upper bounds on what a matrix, and any other array, adds to the header of the safetensors file.
-_HEADER_BYTES = {"matrix": 1400, "array": 160}
-
 
 def stored_bytes(matrix: AnyMatrix, format: NumberFormat) -> int:
-    """The size of a matrix in this format, with its scales, zero points and rotation signs."""
-    *experts, rows, columns = matrix.shape
-    if format.bits == UNQUANTIZED:
-        return size_bytes(matrix)
-    # lalamo pads the rows of scales and zero points to a multiple of four.
-    groups = (rows + -rows % 4) * (columns // format.group_size)
-    bits = rows * columns * format.bits + groups * (16 + (not format.symmetric) * format.bits)
-    return math.prod(experts) * bits // 8 + format.hadamard * 4 * (rows + columns)
+    return size_bytes(matrix) if format.bits == UNQUANTIZED else format.stored_bytes(matrix.shape, 0)
 
 
 def _sensitivity(matrix: AnyMatrix, input_factor: np.ndarray) -> float:
@@ -57,14 +44,8 @@ def allot(decoder: Decoder, matrices: Matrices, options: FormatOptions, sketch: 
     sizes = {path: {each: stored_bytes(matrices[path], each) for each in options[path]} for path in options}
     chosen = {path: min(sizes[path], key=sizes[path].__getitem__) for path in options}
     others = size_bytes(decoder) - size_bytes(list(matrices.values()))
-    header = _HEADER_BYTES["matrix"] * len(matrices) + _HEADER_BYTES["array"] * len(jax.tree.leaves(decoder))
-    smallest = others + header + sum(sizes[path][chosen[path]] for path in chosen)
-    if (spare := size_mib * 2**20 - smallest) < 0:
-        raise LaneError(
-            f"the smallest model with these settings takes {math.ceil(smallest / 2**20 * 100) / 100} MiB. "
-            "Raise it, or lower embedding_bits.",
-            key="size_mib",
-        )
+    smallest = others + sum(sizes[path][chosen[path]] for path in chosen)
+    spare = spare_bytes(size_mib, smallest, len(matrices), len(jax.tree.leaves(decoder)))
     flexible = [path for path in options if len(options[path]) > 1]
     sensitivity = {path: _sensitivity(matrices[path], sketch[path].input) for path in flexible}
     # A heap of (minus the gain per byte, the matrix, the index of the new option, the index of the one it replaces).

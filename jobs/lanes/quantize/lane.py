@@ -4,9 +4,12 @@ from dataclasses import replace
 
 from launcher.lane import Display, LaneError, Origin, halvings
 
-from ...inputs.models import original_config, pin_model
+from ...formats import spare_bytes
+from ...inputs.models import pin_model
+from ...inputs.shapes import planned_shapes, value_bytes
 from ..shared import builtin_lane
-from .layer_formats import check_sketch, check_uzu, format_options, known_widths
+from .layer_formats import check_sketch, check_uzu, format_options
+from .layer_names import check_patterns
 from .settings import Settings
 
 
@@ -25,12 +28,19 @@ def prepare(settings: Settings) -> Settings:
 
 
 def check(settings: Settings, origin: Origin) -> None:
-    """Refuses what can be seen to fail before the model is imported or calibrated. `run` checks every layer later."""
-    widths = known_widths(original_config(settings.model, origin))
-    formats = {name: format_options(settings, name, None, width)[-1] for name, width in widths.items()}
-    check_uzu(settings, formats)
+    """Refuses, before the model is imported or calibrated, the settings that would fail on its matrices."""
     if settings.sketch is not None:
         check_sketch(settings, getattr(origin(settings.sketch), "sketch", None))
+    if (shapes := planned_shapes(settings.model, origin, "model")) is None:
+        return
+    matrices = shapes.matrices
+    check_patterns(settings.layers, [name for name in matrices if not name.startswith("embedding.")])
+    options = {name: format_options(settings, name, *shape[-2:]) for name, shape in matrices.items()}
+    check_uzu(settings, {name: each[-1] for name, each in options.items()})
+    if settings.size_mib is not None:
+        width = value_bytes(settings.model, origin)
+        smallest = sum(min(each.stored_bytes(matrices[name], width) for each in options[name]) for name in matrices)
+        spare_bytes(settings.size_mib, smallest + width * shapes.other_values, len(matrices), shapes.arrays)
 
 
 def ladder(settings: Settings) -> dict[str, list[int | None]]:

@@ -1,13 +1,12 @@
 """From the settings to each layer's number format, and the checks on those formats. Nothing here imports JAX."""
 
-import re
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from launcher.lane import LaneError
 
 from ...formats import FORMAT_KEYS, ROTATION_BLOCK, UNQUANTIZED, NumberFormat
+from .layer_names import matches
 from .settings import LayerOverride, Settings
 
 # The formats that `size_mib` chooses among, from the smallest to the largest.
@@ -38,20 +37,12 @@ def _format(settings: Settings, overrides: Mapping[str, int]) -> NumberFormat:
 
 def _overrides(name: str, entries: Sequence[LayerOverride]) -> dict[str, int]:
     """The fields that the `layers` setting changes for this layer. A later entry wins over an earlier one."""
-    matching = (vars(entry) for entry in entries if fnmatchcase(name, entry.match))
+    matching = (vars(entry) for entry in entries if matches(entry.match, name))
     return {key: entry[key] for entry in matching for key in FORMAT_KEYS if entry[key] is not None}
 
 
-def check_patterns(entries: Sequence[LayerOverride], names: Sequence[str]) -> None:
-    """Refuses an entry of `layers` that matches no layer."""
-    for entry in entries:
-        if not any(fnmatchcase(name, entry.match) for name in names):
-            kinds = dict.fromkeys(re.sub(r"\d+", "N", name, count=1) for name in names)
-            raise LaneError(f"{entry.match!r} matches no layer. This model has {', '.join(kinds)}.", key="layers")
-
-
 def check_shape(name: str, outputs: int | None, inputs: int, format: NumberFormat) -> None:
-    """Refuses a format that does not divide the matrix. `outputs` is None if they are unknown or not rotated."""
+    """Refuses a format that does not divide the matrix. `outputs` is None if they are not rotated."""
     if format.bits == UNQUANTIZED:
         return
     if inputs % format.group_size:
@@ -77,29 +68,6 @@ def uzu_problems(formats: Mapping[str, NumberFormat]) -> list[str]:
         if format.bits != UNQUANTIZED and ".experts." in name:
             problems.setdefault("holds quantized experts: give `*.experts.*` 16 bits", name)
     return [f"{name} {problem}" for problem, name in problems.items()]
-
-
-def known_widths(config: Mapping[str, Any]) -> dict[str, int]:
-    """The input width of each dense MLP matrix, by layer name, as far as a config.json states them outright."""
-    if stack := config.get("decoder_config", {}).get("transformer_config"):
-        layers = {
-            index: layer.get("hidden_dim") or stack["hidden_dim"]
-            for index, layer in enumerate(stack["layer_configs"])
-            if "expert_config" not in layer["mlp_config"]
-        }
-        channels = stack["model_dim"]
-    else:
-        config = config.get("text_config") or config
-        channels, hidden, count = (config.get(key) for key in ("hidden_size", "intermediate_size", "num_hidden_layers"))
-        is_plain = not any(value and re.search("expert|block_auto|double_wide", key) for key, value in config.items())
-        if not (is_plain and all(isinstance(size, int) for size in (channels, hidden, count))):
-            return {}
-        layers = dict.fromkeys(range(config["num_hidden_layers"]), hidden)
-    return {
-        f"layers.{index}.mlp.{name}_projection": width
-        for index, hidden in layers.items()
-        for name, width in (("up", channels), ("down", hidden))
-    }
 
 
 def check_uzu(settings: Settings, formats: dict[str, NumberFormat]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from lalamo.modules import Decoder
@@ -19,7 +20,8 @@ from ...quant.quantizer import Method
 from ...runtime.compiled import rehearsing, size_bytes
 from ...sketch.facts import output_damping, rehearsed_sketch, sketch_kind
 from ...sketch.store import Sketch, load_sketch_of
-from .layer_formats import check_patterns, check_sketch, check_uzu, format_options, uzu_problems
+from .layer_formats import check_sketch, check_uzu, format_options, uzu_problems
+from .layer_names import check_patterns
 from .settings import Settings
 
 
@@ -32,10 +34,13 @@ def _with_sketch_defaults(settings: Settings) -> Settings:
     return replace(settings, method=settings.method or ("ldlq" if kind == "ldlq" else "yaqa"), output_damping=damping)
 
 
-def layer_options(settings: Settings, decoder: Decoder) -> tuple[Matrices, FormatOptions]:
+def layer_options(
+    settings: Settings, decoder: Decoder, warn: Callable[[str], None] = print
+) -> tuple[Matrices, FormatOptions]:
     """The model's matrices, and the formats that each may get, with the largest last."""
     matrices = linear_layers(decoder)
-    check_patterns(settings.layers, list(map(layer_name, matrices)))
+    for warning in check_patterns(settings.layers, list(map(layer_name, matrices))):
+        warn(warning)
     matrices |= embedding_layers(decoder)
     options = {
         path: format_options(settings, layer_name(path), *matrix.shape[-2:]) for path, matrix in matrices.items()
@@ -55,7 +60,7 @@ def _rounding(settings: Settings, sketch: Sketch, context: Context) -> tuple[Ske
 
 def run(settings: Settings, context: Context) -> Metrics:
     model = load_model(settings.model)
-    matrices, options = layer_options(settings, model.decoder)
+    matrices, options = layer_options(settings, model.decoder, context.warn)
     formats: Formats = {path: each[-1] for path, each in options.items()}
     settings = _with_sketch_defaults(settings)
     sketch = load_sketch_of(matrices, settings.sketch)

@@ -13,7 +13,7 @@ from ...inputs.models import MODEL_HELP, ModelSource
 class LayerOverride:
     """One entry of `layers`: a pattern, and the fields of `NumberFormat` to change for the layers that match it."""
 
-    match: str = setting("a pattern of layer names, as in `layers.[0-3].*` or `*.down_projection`")
+    match: str = setting("a pattern of layer names, as in `layers.[0-3].*` or Hugging Face's `*.down_proj`")
     bits: Literal[4, 8, 16] | None = None
     group_size: Literal[32, 64, 128] | None = None
     symmetric: bool | None = None

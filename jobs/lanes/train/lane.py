@@ -8,6 +8,7 @@ from ...inputs.models import pin_model
 from ...packages import PACKAGES
 from ..shared import builtin_lane, lazy
 from .settings import Settings
+from .teacher import check_original
 
 
 def prepare(settings: Settings) -> Settings:
@@ -16,7 +17,7 @@ def prepare(settings: Settings) -> Settings:
     elif settings.sketch is not None or settings.steps == 0:
         key = "steps" if settings.sketch is None else "sketch"
         fix = "Add `original: ${output:STEP}`, or " + ("take a step." if key == "steps" else "make `sketch` null too.")
-        raise LaneError(f"this is for refitting, which needs the teacher. {fix}", key=key)
+        raise LaneError(f"this is for refitting, which needs the unquantized model. {fix}", key=key)
     if settings.microbatch_size != "auto":
         settings = replace(settings, microbatch_size=settings.rows_at_once)
     return replace(settings, model=pin_model(settings.model, "model"))
@@ -26,6 +27,7 @@ LANE = builtin_lane(
     Settings,
     summary="Distil a quantized model towards its teacher, into `model/`",
     prepare=prepare,
+    check=check_original,
     rehearse=lazy(__package__, "rehearse.rehearse"),
     ladder=lambda settings: {"microbatch_size": halvings(settings.rows_at_once)},
     spans_nodes=True,

@@ -5,6 +5,7 @@ import math
 from functools import partial
 from statistics import fmean
 
+import numpy as np
 from lalamo import LanguageModel
 
 from launcher.lane import Context, LaneError, Metrics
@@ -14,7 +15,7 @@ from ...distill.master_weights import Rates
 from ...distill.refitter import Refitter
 from ...distill.trainer import Starts, Trainer, batch_samples
 from ...distill.updates import Schedule
-from ...model.layers import embedding_layers, linear_layers
+from ...model.layers import embedding_layers, linear_layers, stored_weights
 from ...model.loading import AnyModel, load_model, publish_model, size_mib, vocabulary_digest
 from ...model.sequences import READ_ROWS, batches
 from ...outputs.files import UNFINISHED, remove_unfinished
@@ -27,6 +28,7 @@ from ...runtime.nodes import leave_nodes
 from ...sketch.facts import output_damping
 from ...sketch.store import Sketch, load_sketch_of
 from .settings import Settings
+from .teacher import ADVICE
 
 # Lower than the default of `quantize`, because here the input factor is estimated from more tokens.
 _DAMPING = 0.03
@@ -52,10 +54,20 @@ def _refit(settings: Settings, context: Context, model: AnyModel, training: Spli
     """New codes for each of the student's integer matrices, in the format that it has now."""
     assert settings.original is not None
     original, matrices, (dataset, rows) = load_model(settings.original), linear_layers(model.decoder), training
+    _require_own_original(model, original)
     formats = {path: format_of(matrix) for path, matrix in matrices.items() if is_integer_matrix(matrix)}
     sketch = load_sketch_of(matrices | embedding_layers(model.decoder), settings.sketch)
     refitter = new_refitter(settings, context, model, original, formats, sketch)
     return refitter.run((dataset, rows[: settings.refit_samples]), held_out, settings.rows_at_once)
+
+
+def _require_own_original(student: AnyModel, original: AnyModel) -> None:
+    """No lane changes an embedding table that it does not quantize, so that tells apart two models of one shape."""
+    if any(map(is_integer_matrix, linear_layers(original.decoder).values())):
+        raise LaneError(f"this model is quantized. {ADVICE}", key="original")
+    ours, theirs = (next(iter(embedding_layers(each.decoder).values())) for each in (student, original))
+    if not is_integer_matrix(ours) and not np.array_equal(stored_weights(ours), stored_weights(theirs)):
+        raise LaneError(f"this model's embedding table is not the student's. {ADVICE}", key="original")
 
 
 def _split(settings: Settings, vocabulary: str) -> tuple[Split, Split]:

@@ -13,7 +13,9 @@ from ...inputs.models import ModelSource
 class Settings:
     model: ModelSource = setting("the student: a `quantize` output")
     data: Path = setting("a `qad.dataset` output")
-    original: ModelSource | None = setting("the teacher; with it, each matrix is refitted before training", None)
+    original: ModelSource | None = setting(
+        "the student's own unquantized model; with it, matrices are refitted first", None
+    )
     sketch: Path | None = setting("a `yaqa.calibrate` output, so that the refit uses YAQA and not LDLQ", None)
     refit_samples: int = setting("sequences to refit on, at most; their hidden states wait on disk", 256, minimum=1)
     candidates: int = setting("grids that each group tries when it is rounded again", 16, minimum=1, maximum=256)

@@ -14,7 +14,6 @@ from stock import arrays, stock_kl, weights
 from workspaces import CONFIGS
 
 from launcher.lane import LaneError
-from launcher_jobs.lanes.quantize.layer_formats import known_widths
 from launcher_jobs.lanes.quantize.settings import LayerOverride
 from launcher_jobs.model.layers import layer_name, linear_layers
 from launcher_jobs.model.loading import load_model
@@ -145,18 +144,10 @@ def test_the_sketch_of_another_model_is_refused(run_lane, sketch, tmp_path):
         run_lane("quantize", model=write_random_model(tmp_path / "hf", **TINY | {"mlp": 96}), sketch=sketch)
 
 
-def test_widths_from_a_config_are_the_models(tiny_folder, imported, model):
-    real = {
-        layer_name(path): matrix.shape[1] for path, matrix in linear_layers(model.decoder).items() if ".mlp" in path
-    }
-    for folder in (tiny_folder, imported / "model"):
-        assert known_widths(json.loads((folder / "config.json").read_text())) == real
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (["group_size=128"], "group_size: layers.0.mlp.up_projection has 576 inputs"),
+        (["group_size=128"], "group_size: layers.0.mixer.qkvg_projection has 576 inputs"),
         (["bits=8", "symmetric=false", "for_uzu=true"], "for_uzu: uzu cannot take this model"),
     ],
 )

@@ -24,13 +24,16 @@ def kept_tasks(run: Run, statuses: Mapping[str, TaskStatus], *, shares_files: bo
 
 def warn_of_later_edits(run: Run, kept: Mapping[str, TaskStatus], earlier_code: Code) -> None:
     """A local resume runs today's files. The results that it keeps were made from earlier ones, and must say so."""
-    digests = Digests(run.home)
+    # The first release made no such list.
+    digests, is_code_lost = Digests(run.home), run.record.format > 1 and Code.stored(run) is None
     for task_id, status in kept.items():
         edited = earlier_code.edited(task_id, run.home)
         edited += digests.written_since(run.tasks[task_id].files, status.finished or run.record.created)
         names = list(dict.fromkeys(name.removeprefix(f"{run.record.directory}/") for name in edited))
         warning = f"this result was made before {name_some(names)} changed. `launch run` makes it from today's files."
-        if names and warning not in status.warnings:
+        if is_code_lost:
+            warning = "the list of this run's code is lost, so this result may be of earlier code. `launch run` checks."
+        if (names or is_code_lost) and warning not in status.warnings:
             run.set_status(task_id, replace(status, warnings=(*status.warnings, warning)))
 
 

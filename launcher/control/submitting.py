@@ -168,6 +168,7 @@ def _new_record(request: JobRequest, job: PlannedJob, max_cost: float | None) ->
 
 def _reset_statuses(run: Run, tasks: Sequence[PlannedTask]) -> None:
     """Marks the cache hits as done, and sets back to pending whatever an earlier submission left unfinished."""
+    run.make_tasks_folder()
     started = run.touched_tasks()
     for planned in tasks:
         if planned.hit is not None:

@@ -52,6 +52,10 @@ class Code:
     @classmethod
     def read(cls, run: Run) -> Self:
         """A run of the first release has no record of its code, and one that is damaged counts as none."""
+        return cls.stored(run) or cls()
+
+    @classmethod
+    def stored(cls, run: Run) -> Self | None:
         with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
             fields = json.loads((run.folder / _FILE).read_bytes())
             if fields["format"] > FORMAT:
@@ -59,7 +63,7 @@ class Code:
             stored = fields["files"].items()
             files = {name: CodeFile(at, stamp and tuple(stamp), digest) for name, (at, stamp, digest) in stored}
             return cls(**fields | {"files": files})
-        return cls()
+        return None
 
     def write(self, run: Run) -> None:
         write_text(run.folder / _FILE, json.dumps(vars(self)))
@@ -79,10 +83,10 @@ class Code:
         return [os.path.join(home.path, self.files[name].location) for name in names]  # noqa: PTH118
 
     def edited(self, task_id: str, home: Home) -> list[str]:
-        """The task's files that are not as they were when the run was first submitted."""
+        """The task's files that differ from what they were at any submission of the run."""
         digests = Digests(home)
         now = (pair for group in self.groups_of.get(task_id, ()) for pair in self.current(group, home, digests).items())
-        return [name for name, digest in now if digest != self.first_digests.get(name, self.files[name].digest)]
+        return [name for name, digest in now if name in self.first_digests or digest != self.files[name].digest]
 
     def continue_from(self, earlier: "Code") -> None:
         """For a resume, which runs today's code."""

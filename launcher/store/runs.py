@@ -77,7 +77,7 @@ class Run:
                 run.folder.mkdir()
             except FileExistsError:
                 continue
-            (run.folder / "tasks").mkdir()
+            run.make_tasks_folder()
             return run
 
     @classmethod
@@ -190,6 +190,9 @@ class Run:
         record = self.record
         return record.plans[record.plan_of[task_id]] if task_id in record.plan_of else None
 
+    def make_tasks_folder(self) -> None:
+        (self.folder / "tasks").mkdir(exist_ok=True)
+
     def task_folder(self, task_id: str) -> Path:
         return self.folder / "tasks" / task_id
 
@@ -251,9 +254,7 @@ class Run:
 
     def set_status(self, task_id: str, status: TaskStatus) -> None:
         folder, fields = self.task_folder(task_id), unstructure(status)
-        if not folder.is_dir():
-            folder.parent.mkdir(exist_ok=True)
-            folder.mkdir(exist_ok=True)
+        folder.mkdir(exist_ok=True)
         # These may quote the child or the environment.
         hidden = {name: secrets.hide_in(fields[name]) for name in ("detail", "warnings", "plan")}
         write_text(folder / _STATUS, json.dumps(fields | hidden))

@@ -1,6 +1,6 @@
 """Where a task works until its output is whole, and which unfinished work it may go on from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -73,10 +73,10 @@ class WorkingFolders:
     def note_end(self, folder: Path) -> None:
         _stamps_file(folder).unlink(missing_ok=True)
 
-    def newer_inputs(self) -> list[str]:
-        """The input files that were written after the work in the run's own folder was begun."""
+    def newer_inputs(self, code: Sequence[str]) -> list[str]:
+        """The files of the inputs and the `code` that were written after the work in the run's own folder began."""
         begun = (self._run.task_folder(self._task.id) / "made-from").stat().st_mtime
-        return Digests(self._run.home).written_since(self._task.files, begun)
+        return Digests(self._run.home).written_since(list(dict.fromkeys([*self._task.files, *code])), begun)
 
     def _was_disturbed(self, folder: Path) -> bool:
         with suppress(FileNotFoundError, ValueError, BadValue):

@@ -35,12 +35,20 @@ class Production:
         """A cache hit, or an output that an earlier worker published and did not live to record."""
         self._folders.drop_if_made_from_others(self._inputs.made_from, self._earlier_key)
         if self.key and (hit := cache.lookup(self._run.home, self.key, status)):
+            self._warn_of_edits()
+            hit = replace(hit, warnings=(*hit.warnings, *self._warnings))
             cache.record_hit(self._run, self._task.id, hit)
             return hit
         if not (output := self._folders.own_output).is_dir():
             return None
         if seal := Seal.read(output):
-            return None if seal.breach(output, allows_new_files=True) else self._succeeded(status, output, seal)
+            if seal.breach(output, allows_new_files=True):
+                return None
+            # Its warnings were in the status that is lost.
+            self._warn_of_edits()
+            if not self._warn_of_newer_inputs("after this task was begun, so its result may come from either version"):
+                self._warnings += [_NOT_CACHED] * self._task.cache
+            return self._succeeded(status, output, seal)
         # The first release made no seals, and so its outputs have no version.
         is_released = self._run.record.format == 1 and not any(self._inputs.versions)
         return self._succeeded(status, output, None) if is_released and not self._task.cache else None
@@ -54,8 +62,8 @@ class Production:
             save_parts(self._run.home, self._inputs.key)
         if self._task.cache and self._folder == self._folders.own:
             self._warnings.append(_NOT_ALL_FROM_THIS_KEY if self.key else _UNKNOWN_CODE)
-        elif newer := self._folder == self._folders.own and self._folders.newer_inputs():
-            self._warnings.append(f"{name_some(newer)} changed between two attempts, so this result may mix both.")
+        elif self._folder == self._folders.own and any(self._folder.iterdir()):
+            self._warn_of_newer_inputs("between two attempts, so this result may mix both")
         self._warn_of_edits()
         return self._folder
 
@@ -103,6 +111,13 @@ class Production:
                 f"{name_some(edited)} changed after the run was submitted, so not all its tasks ran the same code."
             )
 
+    def _warn_of_newer_inputs(self, when_and_so: str) -> bool:
+        """Goes by the files' times, which also show an edit that was undone."""
+        newer = self._folders.newer_inputs(self._code.locations(self._task.id, self._run.home))
+        if names := [name.removeprefix(f"{self._run.directory}/") for name in newer]:
+            self._warnings.append(f"{name_some(names)} changed {when_and_so}.")
+        return bool(names)
+
     def _explain(self, change: str) -> str:
         if not self._task.cache:
             return f"{change} while this task ran, so its result may come from either version."
@@ -114,4 +129,5 @@ _NOT_ALL_FROM_THIS_KEY = (
     "this task went on from work that was begun with other inputs or code, so its result is not cached. "
     "`launch run` starts it afresh."
 )
+_NOT_CACHED = "this result was not cached, and the record of why is lost. `launch run` makes it afresh."
 _UNKNOWN_CODE = "this task's code was not listed when the run was submitted, so its result is not cached."

@@ -81,7 +81,8 @@ def test_with_its_record_and_a_status_lost_a_run_may_use_anything(workspace):
     (of_a_lane := workspace.path / f".launch/cache/v1/eval-{'0' * 24}").mkdir()
     for kind in ("cut records", "an empty status"):
         DAMAGE[kind][0](workspace.path / ".launch/runs" / document["run"])
-    assert workspace.json("gc", "--older-than", "0.001s")["removed"] == []
+    removed = workspace.json("gc", "--older-than", "0.001s")["removed"]
+    assert {Path(each["path"]).parent.name for each in removed} <= {"digests"}
     assert of_a_lane.is_dir() and Path(document["tasks"][0]["output"]).is_dir()
 
 

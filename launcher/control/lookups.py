@@ -36,11 +36,17 @@ class Lookups:
         """Of the tasks with a key. In a local run other commands' code is watched too, as it may change among them."""
         keyed = keyed_tasks(tasks)
         is_watched = not self._backend.is_remote and sum(task.lane is None for task in tasks) > 1
+        first_watched: dict[str, str] = {}
         for task in tasks:
             if task.lane:
                 self._lister.add_lane(task)
-            elif task.id in keyed or is_watched:
-                self._add_command(task, is_keyed=task.id in keyed)
+            elif task.id in keyed:
+                self._add_command(task, is_keyed=True)
+            elif is_watched and (first := first_watched.setdefault(task.step, task.id)) == task.id:
+                self._add_command(task, is_keyed=False)
+            elif is_watched and first in self.code.groups_of:
+                # Reading every command of a large sweep would slow its start, and they seldom name different scripts.
+                self.code.groups_of[task.id] = self.code.groups_of[first]
         self._lister.finish()
         if problem := self._lister.problem:
             loss = "no command is cached" if keyed - {task.id for task in tasks if task.lane} else "edits go unnoticed"

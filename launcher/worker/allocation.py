@@ -16,6 +16,8 @@ from ..spec.schema import Task
 class Allocation:
     # The cards, where the backend has already probed them.
     devices: Sequence[Device] | None = None
+    # The task's plan for those cards, where the backend has already made it.
+    plan: Plan | None = None
     # A scheduler chose the cards, and will start a new worker for a task that is left pending.
     is_remote: bool = False
     # When the worker must stop its child, on the clock of `time.monotonic`.
@@ -29,6 +31,8 @@ class Allocation:
 
 
 def plan_for(task: Task, allocation: Allocation) -> Plan:
+    if allocation.plan is not None:
+        return allocation.plan
     resources = task.options.resources
     request, devices = resources.gpu, allocation.devices
     if devices is None:

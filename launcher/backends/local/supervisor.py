@@ -13,15 +13,15 @@ from dataclasses import replace
 from ...base.errors import LaunchError
 from ...hardware.device import Device
 from ...hardware.probes import probe
-from ...hardware.target import choose_target
-from ...rules.here import task_software
+from ...rules.plan import Plan
+from ...software.interpreter import find_interpreter
 from ...spec.schema import Resources, Task
 from ...store.code import Code, learn_results
 from ...store.notices import failed_on_full_disk, note_cancel, note_full_disk
 from ...store.readiness import Readiness
 from ...store.records import State, TaskStatus
 from ...store.runs import Run
-from ...worker.allocation import Allocation
+from ...worker.allocation import Allocation, plan_for
 from ...worker.processes import Parent, fork, signal_when_orphaned
 from ...worker.worker import Worker
 from .cancelling import WORKER_SECONDS
@@ -49,6 +49,7 @@ class Supervisor:
         self._running: dict[int, tuple[Task, Machine]] = {}
         self._losses = Counter[str]()
         self._code = Code.read(run)
+        self._plans: dict[object, Plan] = {}
         # Ready tasks are queued by their resources: if the first of a queue does not fit, none of the rest does.
         self._ready: dict[Resources, deque[Task]] = defaultdict(deque)
         self._readiness = Readiness(self._states.__getitem__)
@@ -91,11 +92,8 @@ class Supervisor:
                 del self._ready[resources]
 
     def _fork_worker(self, task: Task, gpus: Iterable[Device]) -> int:
-        # Inspecting the task's Python here caches the answer for all workers. On an error the worker will record it.
-        with suppress(LaunchError):
-            resources = task.options.resources
-            task_software(task, choose_target(resources.gpu, self._devices, cpu_fallback=True), os.environ)
         allocation = Allocation(devices=tuple(gpus) or self._devices)
+        allocation = replace(allocation, plan=self._shared_plan(task, allocation))
 
         def work() -> None:
             signal_when_orphaned(signal.SIGHUP)
@@ -103,6 +101,18 @@ class Supervisor:
             Worker(self._run, task.id, allocation, self._code).work()
 
         return fork(work)
+
+    def _shared_plan(self, task: Task, allocation: Allocation) -> Plan | None:
+        """One for all tasks with the same options, Python, cards and needs, since a step may install packages.
+
+        On an error the worker plans, and records it.
+        """
+        with suppress(LaunchError, OSError):
+            interpreter = "lane" if task.lane else find_interpreter(task.command, os.environ | task.options.env)
+            if (kind := (repr(task.options), interpreter, allocation.devices, task.needs)) not in self._plans:
+                self._plans[kind] = plan_for(task, allocation)
+            return self._plans[kind]
+        return None
 
     def _collect(self) -> None:
         if not self._parent.exited:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from importlib.metadata import version
 
 from workspaces import ROOT
 
@@ -29,13 +30,22 @@ def built(name, base, *installs):
     return python
 
 
-def torch():
-    """On the machine's default Python where that is new enough, which is often not the launcher's."""
+def _torch_base():
+    """The machine's default Python where that is new enough, which is often not the launcher's."""
     default = shutil.which("python3")
     is_usable = (
         default and subprocess.run([default, "-c", "import sys; sys.exit(sys.version_info < (3, 10))"]).returncode == 0
     )
-    return built("torch", default if is_usable else sys.executable, ["torch==2.13.0", "numpy"])
+    return default if is_usable else sys.executable
+
+
+def torch():
+    return built("torch", _torch_base(), ["torch==2.13.0", "numpy"])
+
+
+def transformers():
+    """PyTorch with the transformers of this environment, so that both read a config alike."""
+    return built("transformers", _torch_base(), ["torch==2.13.0", f"transformers=={version('transformers')}"])
 
 
 def old_jax():

@@ -1,6 +1,10 @@
-"""Rewrites the tables of the manual that come from the code. Run it after changing a rule, a known error or a card."""
+"""Rewrites the tables of the manual that come from the code. Run it after changing a rule, a known error or a card.
+
+The table of architectures comes from the models that the tests compare with transformers.
+"""
 
 import re
+import runpy
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -18,8 +22,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "".join(f"| {' | '.join('' if cell is None else str(cell) for cell in line)} |\n" for line in lines)
 
 
+def architectures() -> str:
+    variants: dict[str, list[str]] = {}
+    for model_type, variant, _ in runpy.run_path(str(DOCS.parent / "tests/support/oracle_models.py"))["MODELS"]:
+        variants.setdefault(model_type, []).append(variant)
+    rows = ((f"`{name}`", "; ".join(variants[name])) for name in sorted(variants))
+    return table(("`model_type`", "Compared with transformers"), rows)
+
+
 def tables() -> dict[str, str]:
     return {
+        "architectures": architectures(),
         "rules": table(
             ("Rule", "When", "Does"),
             ((f"[`{rule.id}`]({rule.source})", rule.when, rule.does) for rule in RULES.values()),

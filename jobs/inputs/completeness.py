@@ -8,12 +8,11 @@ from typing import Any
 
 from launcher.lane import LaneError
 
+from .checkpoints import SINGLE_FILE, weight_files
 from .data import DATASET_RECORD, check_data, is_dataset, weighted_sources
 from .models import is_lalamo_folder, model_folder, pin_model, require_weights
 
 MAKE_AGAIN = "Restore it, or run the step that made it again."
-
-_WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
 def require_complete(settings: object) -> None:
@@ -68,13 +67,7 @@ def _blaming(key: str) -> Iterator[None]:
 
 
 def _check_model(folder: Path) -> None:
-    weights = {path.name for path in folder.glob("*.safetensors")}
-    if is_lalamo_folder(folder):
-        weights = {"model.safetensors"}
-    # A model that was saved again as one file may have its old index beside it.
-    elif (folder / _WEIGHTS_INDEX).exists() and "model.safetensors" not in weights:
-        weights |= set(read_json_object(folder / _WEIGHTS_INDEX).get("weight_map", {}).values())
-    for name in sorted(weights):
+    for name in [SINGLE_FILE] if is_lalamo_folder(folder) else weight_files(folder):
         _check_arrays(folder / name)
     _check_records(folder, "tokenizer.json", "tokenizer_config.json", "generation_config.json", "provenance.json")
 

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from launcher.lane import Context, Lane, Metrics, halvings
+from launcher.lane import Context, Lane, Metrics, Origin, halvings
 
 from ..inputs.completeness import require_complete
 from ..inputs.models import require_weights
+from ..inputs.suitability import check_checkpoints, check_configs
 from ..packages import PACKAGES
 
 
@@ -17,20 +18,39 @@ def lazy(package: str | None, name: str) -> Callable[..., Any]:
     return lambda *arguments: getattr(import_module(f"{package}.{module}"), function)(*arguments)
 
 
-def builtin_lane[Settings](settings: type[Settings], **fields: Any) -> Lane[Settings]:
+def builtin_lane[Settings](
+    settings: type[Settings],
+    *,
+    check: Callable[[Settings, Origin], None] | None = None,
+    unquantized: bool = False,
+    **fields: Any,
+) -> Lane[Settings]:
     """A `Lane` whose `run` and `rehearse` come from the run.py in the same package as `settings`.
 
+    The models in the settings are checked before `check` runs. With `unquantized`, a quantized `model` is refused.
     `fields` are the lane's other fields. They may also replace the defaults given here.
     """
     package = settings.__module__.removesuffix(".settings")
 
+    def check_with_models(settings: Settings, origin: Origin) -> None:
+        check_configs(settings, origin, unquantized)
+        if check is not None:
+            check(settings, origin)
+
+    def require(settings: Settings) -> None:
+        require_weights(settings)
+        check_checkpoints(settings)
+
     def run(settings: Settings, context: Context) -> Metrics:
         require_complete(settings)
+        check_configs(settings, lambda _: None, unquantized)
         metrics: Metrics = lazy(package, "run.run")(settings, context)
         return metrics
 
     work = {"run": run, "rehearse": lazy(package, "run.rehearse")}
-    return Lane(settings=settings, **{"require": require_weights, "packages": PACKAGES, **work, **fields})
+    return Lane(
+        settings=settings, **{"check": check_with_models, "require": require, "packages": PACKAGES, **work, **fields}
+    )
 
 
 def batch_size_ladder(batch_size: int, samples: int) -> dict[str, list[int]]:

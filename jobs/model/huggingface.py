@@ -1,46 +1,69 @@
 """Converting a Hugging Face model, from the hub or a folder, with lalamo's importer."""
 
-import json
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast, get_args, get_type_hints
+from typing import Self, cast
 
 import cattrs
 import huggingface_hub
+import numpy as np
+from jaxtyping import Array
 from lalamo import FileSpec, LanguageModel, LanguageModelSpec
+from lalamo.model import Model
 from lalamo.model_import.common import import_model
 from lalamo.model_import.model_configs import ForeignLMConfig
-from lalamo.model_import.origins import HuggingFaceOrigin, LocalOrigin
+from lalamo.model_import.model_configs.huggingface.llamba import HFLlambaConfig
+from lalamo.model_import.origins import HuggingFaceOrigin, LocalOrigin, load_safetensors_weights
 from lalamo.model_registry import ModelRegistry
 from lalamo.modules import DecoderConfig
 from lalamo.utils.sharding import ShardingConfig
 
 from launcher.lane import LaneError
 
+from ..inputs.architecture import Architecture
+from ..inputs.checkpoints import check_tensors, listed, read_tensors, weight_files
 from ..inputs.models import read_config
-from ..outputs.provenance import JsonObject
+from ..inputs.suitability import architecture_of
+from ..inputs.tensors import EMBEDDINGS, HEAD
 from ..tokens.importing import with_tokenizer
-
-# A lalamo class that parses the config.json of one model family.
-type _Reader = type[ForeignLMConfig]
+from .decoder_config import to_decoder_config
+from .weights import load_weights
 
 
 @dataclass(frozen=True)
 class _SnapshotOrigin(LocalOrigin):
     """A downloaded repository. An entry in lalamo's registry may take some files from another repository."""
 
-    # The file to read as config.json.
-    config: Path | None = None
-
     def resolve_file(self, file_spec: FileSpec, progress_callback: object = None) -> Path:
-        if file_spec.repo is not None:
+        if file_spec.repo is not None and file_spec.filename != "config.json":
             return HuggingFaceOrigin(file_spec.repo).resolve_file(file_spec)
-        if file_spec.filename == "config.json" and self.config is not None:
-            return self.config
-        return super().resolve_file(file_spec)
+        return super().resolve_file(replace(file_spec, repo=None))
+
+
+@dataclass(frozen=True)
+class _CheckedReader(ForeignLMConfig):
+    """Takes the place of lalamo's class that reads a config.json, with a config that has been read already."""
+
+    model: Architecture
+    # The checkpoint's name for each tensor.
+    names: Mapping[str, str]
+    stops: list[int]
+
+    def from_json(self, json_path: Path | str) -> Self:  # type: ignore[override]
+        return self
+
+    @property
+    def eos_token_ids(self) -> list[int]:
+        return self.stops
+
+    def to_decoder_config(self, metadata_dict: Mapping[str, str]) -> DecoderConfig:
+        return to_decoder_config(self.model)
+
+    def _load_weights(self, model: Model, weights_dict: Mapping[str, Array], **_: object) -> Model:  # type: ignore[type-arg]
+        empty = cast(LanguageModel, model)
+        return replace(empty, decoder=load_weights(empty.decoder, self.model, weights_dict, self.names))
 
 
 def download(pinned: str) -> Path:
@@ -68,64 +91,62 @@ def _snapshot(pinned: str, patterns: list[str]) -> Path:
 
 def convert(folder: Path, repo: str | None, sharding: ShardingConfig) -> LanguageModel:
     """Imports the model in `folder`. `repo` is its hub id, if it came from the hub."""
-    weights = tuple(sorted(path.name for path in folder.glob("*.safetensors")))
+    weights = tuple(weight_files(folder))
     if not weights:
         raise LaneError(f"{repo or folder} has no .safetensors weights. Save it again with safe serialization.")
-    with _config_reader(folder, repo) as (registered, reader, config):
-        origin = _SnapshotOrigin(str(folder), weights, config=config)
-        if registered is not None:
-            spec = replace(registered, origin=origin)
-        else:
-            name = repo or folder.name
-            spec = LanguageModelSpec(vendor="", family="", name=name, size="", origin=origin, config_type=reader)
-        with with_tokenizer(spec, folder) as spec:
-            return cast(LanguageModel, import_model(spec, sharding_config=sharding).model)
-
-
-def decoder_config(folder: Path, repo: str | None) -> DecoderConfig:
-    """The config of the decoder that `convert` would give, read from config.json alone."""
-    with _config_reader(folder, repo) as (_, reader, config):
-        return reader.from_json(config).to_decoder_config({})
-
-
-@contextmanager
-def _config_reader(folder: Path, repo: str | None) -> Iterator[tuple[LanguageModelSpec | None, _Reader, Path]]:
-    """Gives the model's entry in lalamo's registry, if any, the class that reads its config, and the file to read."""
+    if strays := {path.name for path in folder.glob("*.safetensors")} - set(weights):
+        print(f"note: {listed(strays)} is not read, since the checkpoint is {listed(weights)}.", file=sys.stderr)
+    model = architecture_of(folder)
+    # lalamo only calls `from_json` on this, which a `_CheckedReader` has as an instance.
+    reader = cast(type[ForeignLMConfig], _checked_reader(folder, model) if model else type(_llamba_config(folder)))
+    origin = _SnapshotOrigin(str(folder), weights)
+    # The registry knows how a model's answers are laid out. What the model computes is for its own config to say.
     if isinstance(registered := ModelRegistry.build().repo_to_model.get(repo or ""), LanguageModelSpec):
-        yield registered, registered.config_type, folder / "config.json"
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        config = Path(scratch) / "config.json"
-        config.write_text(json.dumps(_with_older_keys(read_config(folder))))
-        yield None, _find_reader(config, repo or str(folder)), config
+        spec = replace(registered, origin=origin, config_type=reader)
+    else:
+        name = repo or folder.name
+        spec = LanguageModelSpec(vendor="", family="", name=name, size="", origin=origin, config_type=reader)
+    with with_tokenizer(spec, folder) as spec:
+        return cast(LanguageModel, import_model(spec, sharding_config=sharding).model)
 
 
-def _with_older_keys(config: JsonObject) -> JsonObject:
-    """Adds the config keys of transformers 4, which lalamo reads, where version 5 has renamed them."""
-    older: JsonObject = {"torch_dtype": config["dtype"]} if "dtype" in config else {}
-    rope = config.get("rope_parameters") or {}
-    if "rope_theta" in rope:
-        older["rope_theta"] = rope["rope_theta"]
-        older["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
-    return older | config
+def decoder_config(folder: Path) -> DecoderConfig:
+    """The config of the decoder that `convert` would give, read from config.json alone."""
+    model = architecture_of(folder)
+    return to_decoder_config(model) if model else _llamba_config(folder).to_decoder_config({})
 
 
-def _find_reader(config: Path, name: str) -> _Reader:
-    """The first reader for this `model_type` that accepts the file. Those that lalamo uses most are tried first."""
-    model_type = json.loads(config.read_text()).get("model_type")
-    used = [spec.config_type for spec in ModelRegistry.build().models if isinstance(spec, LanguageModelSpec)]
-    readers: dict[str, list[_Reader]] = {}
-    for reader in sorted(dict.fromkeys(used), key=used.count, reverse=True):
-        for known_type in get_args(get_type_hints(reader).get("model_type")):
-            readers.setdefault(known_type, []).append(reader)
-    if model_type not in readers:
-        raise LaneError(f"{name} has model_type {model_type!r}. lalamo reads only {', '.join(sorted(readers))}.")
-    problems = []
-    for reader in readers[model_type]:
-        try:
-            reader.from_json(config)
-        except cattrs.BaseValidationError as error:
-            problems.append("; ".join(cattrs.transform_error(error, path="config")))
+def _llamba_config(folder: Path) -> HFLlambaConfig:
+    try:
+        return HFLlambaConfig.from_json(folder / "config.json")
+    except cattrs.BaseValidationError as error:
+        problems = "; ".join(cattrs.transform_error(error, path="config"))
+        raise LaneError(
+            f"lalamo cannot read {folder / 'config.json'}: {problems}. Add or correct those keys."
+        ) from None
+
+
+def _checked_reader(folder: Path, model: Architecture) -> _CheckedReader:
+    names, unused = check_tensors(model, read_tensors(folder), folder)
+    for why, tensors in unused.items():
+        print(f"note: the tensors {listed(tensors)} are left out, because {why}.", file=sys.stderr)
+    if model.tied and HEAD in names:
+        if np.array_equal(_read_tensor(folder, names[HEAD]), _read_tensor(folder, names[EMBEDDINGS])):
+            del names[HEAD]
         else:
-            return reader
-    raise LaneError(f"lalamo cannot read the config.json of {name}: {problems[0]}. Add or correct those keys.")
+            print(
+                f"note: {HEAD} is not the embedding table, so `tie_word_embeddings` is overruled, as in transformers.",
+                file=sys.stderr,
+            )
+            model = replace(model, tied=False)
+    config = read_config(folder)
+    stops = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
+    return _CheckedReader(model, names, [stops] if isinstance(stops, int) else stops or [])
+
+
+def _read_tensor(folder: Path, name: str) -> np.ndarray:
+    for file in weight_files(folder):
+        with load_safetensors_weights(folder / file) as (tensors, _):
+            if name in set(tensors):
+                return np.asarray(tensors[name])
+    raise LaneError(f"{name} left {folder} while it was being read. Run the step again.")

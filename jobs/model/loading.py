@@ -16,6 +16,7 @@ from lalamo.weight_matrix import FullPrecisionMatrix, FullPrecisionSpec, ShapeDt
 
 from launcher.lane import Rehearsal, Unknowable
 
+from ..inputs.checkpoints import weight_files
 from ..inputs.models import ModelSource, hub_repo, is_lalamo_folder, model_folder, original_model, read_config
 from ..outputs.model_card import write_model_card
 from ..outputs.provenance import read_provenance, read_seen, write_provenance, write_seen
@@ -36,7 +37,8 @@ def load_model(source: ModelSource) -> LanguageModel:
 
 def size_mib(source: ModelSource) -> float:
     """The size of the model's weight files."""
-    return sum(path.stat().st_size for path in _folder(source).glob("*.safetensors")) / 2**20
+    folder = _folder(source)
+    return sum((folder / name).stat().st_size for name in weight_files(folder)) / 2**20
 
 
 def _folder(source: ModelSource) -> Path:
@@ -87,7 +89,7 @@ def placeholder_model(source: ModelSource) -> PlaceholderModel:
     if is_lalamo_folder(folder):
         config = BaseModelConfig.from_json(read_config(folder)).decoder_config  # type: ignore[attr-defined]
     else:
-        config = huggingface.decoder_config(folder, hub_repo(source))
+        config = huggingface.decoder_config(folder)
     with on_host() as host:
         shapes = abstract_decoder(config, host)
     return PlaceholderModel(jax.tree.map(lambda leaf: placeholder_array(leaf.shape, leaf.dtype), shapes))

@@ -17,6 +17,7 @@ KEPT = {"test_training_starts_from_the_quantized_model_and_has_its_kl"}
 SLOW = {
     # These need root, a browser, a compiler or the package index.
     "test_a_run_recovers",
+    "test_the_logits_are_those_of_transformers",
     "test_the_page_in_a_browser",
     "test_check.py",
     "test_without_the_compiler_the_check_is_an_estimate_and_names_the_extra",

@@ -32,5 +32,6 @@ LANE = builtin_lane(
     ladder=ladder,
     merge=lazy(__package__, "run.merge"),
     spans_nodes=True,
+    unquantized=True,
     display=Display(artifact=None),
 )

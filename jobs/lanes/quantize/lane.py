@@ -52,6 +52,7 @@ LANE = builtin_lane(
     Settings,
     summary="Round a model's matrices to integers, to nearest, with LDLQ or with YAQA, into `model/`",
     prepare=prepare,
+    unquantized=True,
     check=check,
     ladder=ladder,
     display=Display(artifact="model"),

@@ -48,7 +48,7 @@ def test_a_base_model_needs_no_chat_template(run_lane, tiny_folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"model_type": "gpt2"}, "'gpt2'. lalamo reads only .*qwen3"), ({"hidden_act": "relu"}, r"config\.hidden_act")],
+    [({"model_type": "gpt2"}, "'gpt2'. lalamo reads only .*qwen3"), ({"hidden_act": "relu"}, "`hidden_act`")],
 )
 def test_a_config_that_lalamo_cannot_read(run_lane, tiny_folder, tmp_path, change, message):
     with pytest.raises(LaneError, match=message):

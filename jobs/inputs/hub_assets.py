@@ -1,0 +1,26 @@
+"""Answers that take seconds to get and never change, kept in the hub client's folder for other libraries' files."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import cast
+
+
+def remembered[Answer](question: object, compute: Callable[[], Answer]) -> Answer:
+    """The JSON value that `compute` gives. `question` holds all that it depends on, its format's version included."""
+    from huggingface_hub.constants import HF_ASSETS_CACHE  # The base install lacks it: see the note in models.py.
+
+    path = Path(HF_ASSETS_CACHE, "launch", f"{hashlib.sha256(json.dumps(question).encode()).hexdigest()}.json")
+    with suppress(OSError, ValueError):
+        return cast(Answer, json.loads(path.read_bytes()))
+    text = json.dumps(compute())
+    # A folder that cannot be written costs only time.
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as unfinished:
+            unfinished.write(text)
+        Path(unfinished.name).replace(path)
+    return cast(Answer, json.loads(text))

@@ -1,6 +1,9 @@
 """The lock on a run, which is held while a submitter or a local supervisor may start its tasks."""
 
+import fcntl
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -33,10 +36,25 @@ def claim(run: Run) -> IO[bytes]:
     raise still_running(run)
 
 
+@contextmanager
+def held(lock: IO[bytes]) -> Iterator[IO[bytes]]:
+    """Releases the lock at the end of the block, also if a process that inherited it lives on."""
+    with lock:
+        try:
+            yield lock
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)
+
+
 def is_claimed(run: Run) -> bool:
-    if not _lock_path(run).exists():
+    return is_locked(_lock_path(run))
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        lock = try_lock(path, shared=True)
+    except FileNotFoundError:
         return False
-    lock = try_lock(_lock_path(run), shared=True)
     if lock is not None:
         lock.close()
     return lock is None

@@ -6,8 +6,9 @@ import glob
 import json
 import os
 import stat
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -15,6 +16,8 @@ from .errors import BadValue, Damaged, LaunchError
 from .secrets import hide
 from .text import shorten
 from .typed import structure, unstructure
+
+_STALE_TRIES = 20
 
 
 def open_regular(path: Path) -> IO[bytes]:
@@ -24,6 +27,26 @@ def open_regular(path: Path) -> IO[bytes]:
         os.close(descriptor)
         raise OSError(errno.EINVAL, "not a regular file", str(path))
     return os.fdopen(descriptor, "rb")
+
+
+def _read_replaceable(path: Path) -> bytes:
+    """On NFS, reading a file that another host has just replaced gives ESTALE. Opening it again finds the new one."""
+    for _ in range(_STALE_TRIES):
+        try:
+            with open_regular(path) as file:
+                return file.read()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        time.sleep(0.1)
+    raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), str(path))
+
+
+def look_again(*folders: Path) -> None:
+    """Opening a folder makes NFS ask its server about it, and so forget which files it had or lacked before."""
+    for folder in folders:
+        with suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def read_json[Record](kind: type[Record], path: Path) -> Record:
@@ -36,8 +59,7 @@ def read_json[Record](kind: type[Record], path: Path) -> Record:
 def reading_record(path: Path) -> Iterator[object]:
     """Yields the file's JSON. A `ValueError` or a `BadValue` in the block becomes a `Damaged` that names the file."""
     try:
-        with open_regular(path) as file:
-            data = json.load(file)
+        data = json.loads(_read_replaceable(path))
         if data is None:
             raise ValueError("it holds nothing")
         yield data

@@ -1,15 +1,30 @@
 """What a resume keeps of a run, and what it has to bring up to date."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
+from ..backends import is_claimed
 from ..store.code import Code, code_of_released_snapshot
 from ..store.digests import Digests
 from ..store.key_changes import name_some
+from ..store.notices import note_cancel
 from ..store.outputs import damage
 from ..store.records import TaskStatus
 from ..store.runs import Run
 from ..store.snapshot import upgrade_launcher
+
+
+@contextmanager
+def staying_cancelled_on_error(run: Run) -> Iterator[None]:
+    """A backend can still refuse after the run's records have been made ready for it."""
+    was_cancelled, has_started = run.cancel_request.exists(), False
+    try:
+        yield
+        has_started = True
+    finally:
+        if was_cancelled and not has_started and not is_claimed(run):
+            note_cancel(run)
 
 
 def kept_tasks(run: Run, statuses: Mapping[str, TaskStatus], *, shares_files: bool) -> dict[str, TaskStatus]:

@@ -21,6 +21,7 @@ from ..store import cache
 from ..store.code import Code, learn_results
 from ..store.costs import is_spent, money, total_cost
 from ..store.home import Home
+from ..store.notices import clear_notices
 from ..store.records import RunRecord, Snapshot, TaskStatus
 from ..store.runs import Run
 from ..store.snapshot import take_snapshot
@@ -29,7 +30,7 @@ from .lookups import Lookups
 from .planning import PlannedJob, PlannedTask, plan_spec, plan_tasks
 from .preflight import notes_and_warnings, require_prices, require_runnable
 from .requests import JobRequest, Notify
-from .resuming import kept_tasks, upgrade_released_snapshot, warn_of_later_edits
+from .resuming import kept_tasks, staying_cancelled_on_error, upgrade_released_snapshot, warn_of_later_edits
 
 
 def plan(request: JobRequest, notify: Notify) -> PlannedJob:
@@ -92,7 +93,7 @@ def resume(run_id: str | None, notify: Notify, *, max_cost: float | None = None)
     """Starts what a run has left unfinished, with the settings that it had, and does not wait for it."""
     run = Run.find(Home.find(), run_id)
     backend = backend_of(run)
-    with backend.submitting(run), run.home.locked():
+    with staying_cancelled_on_error(run), backend.submitting(run), run.home.locked():
         statuses = {task_id: run.status(task_id) for task_id in run.tasks}
         kept = kept_tasks(run, statuses, shares_files=backend.shares_files)
         remaining = [task for task in run.record.tasks if task.id not in kept]
@@ -106,10 +107,11 @@ def resume(run_id: str | None, notify: Notify, *, max_cost: float | None = None)
         require_runnable(tasks, backend)
         if max_cost is not None:
             require_prices(tasks, run.record.prices)
-            run.publish(replace(run.record, max_cost=max_cost))
-        if tasks and is_spent(run.record.max_cost, statuses.values()):
+        if tasks and is_spent(run.record.max_cost if max_cost is None else max_cost, statuses.values()):
             spent = money(total_cost(statuses.values()))
             raise LaunchError(f"run {run.id} has cost {spent}, which is its budget. Pass a higher --max-cost.")
+        if max_cost is not None:
+            run.publish(replace(run.record, max_cost=max_cost))
         if backend.is_remote and lists_code:
             # Every task was a cache hit at first, so no snapshot was taken, and an output has since been removed.
             with chdir(run.record.directory):
@@ -122,6 +124,7 @@ def resume(run_id: str | None, notify: Notify, *, max_cost: float | None = None)
             lookups.code.continue_from(earlier_code)
             lookups.code.write(run)
         _reset_statuses(run, tasks)
+        clear_notices(run)
         _announce(run, tasks, backend, notify)
     return RunHandle(run, notify)
 

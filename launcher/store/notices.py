@@ -30,9 +30,13 @@ def shortage(error: BaseException, folder: Path) -> Diagnosis | None:
     return DISK_FULL
 
 
+def clear_notices(run: Run) -> None:
+    """For a run that starts again."""
+    for path in (run.cancel_request, *(run.folder / name for name in _FULL_NAMES.values())):
+        path.unlink(missing_ok=True)
+
+
 def reserve_notices(run: Run) -> None:
-    for name in _FULL_NAMES.values():
-        (run.folder / name).unlink(missing_ok=True)
     for name in (_CANCEL_RESERVE, _FULL_RESERVE):
         (run.folder / name).touch()
 

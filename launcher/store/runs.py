@@ -257,8 +257,11 @@ class Run:
         folder.mkdir(exist_ok=True)
         # These may quote the child or the environment.
         hidden = {name: secrets.hide_in(fields[name]) for name in ("detail", "warnings", "plan")}
-        write_text(folder / _STATUS, json.dumps(fields | hidden))
+        self._write_status(folder / _STATUS, json.dumps(fields | hidden))
         note_change(self.folder, task_id)
+
+    def _write_status(self, path: Path, text: str) -> None:
+        write_text(path, text)
 
 
 def _read_status(path: Path) -> TaskStatus:

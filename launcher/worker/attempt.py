@@ -12,6 +12,7 @@ from ..store.records import Cause
 from .causes import Failure, explain_exit, full_disk, kernel_oom_kills
 from .checkpoints import CheckpointWatch, saved_files
 from .invocation import Invocation, start_child
+from .lease import Lease
 from .meter import OVER_BUDGET, Meter
 from .processes import Parent
 from .secrets import redacting, scrub_results
@@ -40,6 +41,7 @@ class Attempt:
     # The backend's own limit, on the clock of `time.monotonic`.
     deadline: float | None
     meter: Meter
+    lease: Lease | None = None
 
     def supervise(self, parent: Parent) -> Failure | None:
         """Runs the child until it and all its descendants have ended. None if it succeeded."""
@@ -78,6 +80,8 @@ class Attempt:
             if parent.stop_signal is not None:
                 # Reaching the backend's limit does not use up a retry if the task has time of its own left.
                 return replace(stop_reason(parent), is_pause=parent.stop_signal == TIME_WARNING and limit is not None)
+            if self.lease and not self.lease.is_held:
+                return Failure(Cause.LOST, "a later attempt has taken over")
             if self.meter.is_over_budget():
                 return OVER_BUDGET
             parent.wait(min(self.meter.pause, own_deadline - now, (self.deadline or math.inf) - now))

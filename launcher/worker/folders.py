@@ -1,5 +1,6 @@
 """Where a task works until its output is whole, and which unfinished work it may go on from."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from ..store.digests import Digests, Stamp, stamp_of
 from ..store.outputs import discard, move
 from ..store.runs import Run
 from .inputs import Inputs, rewritten
+from .lease import Lease
 from .processes import end_strays
 
 
@@ -22,13 +24,33 @@ class WorkingFolders:
 
     def __init__(self, run: Run, task: Task, *, has_locks: bool) -> None:
         self._run, self._task, self._has_locks = run, task, has_locks
-        self.own = run.task_folder(task.id) / "partial"
+        # It holds what sets the folders' names apart, once the task has had to leave its first ones.
+        self._suffix_file = run.task_folder(task.id) / "folder-suffix"
+        self._suffix = self._suffix_file.read_text() if self._suffix_file.exists() else ""
         self.own_output = run.task_folder(task.id) / "output"
+
+    @property
+    def own(self) -> Path:
+        return self._run.task_folder(self._task.id) / f"partial{self._suffix}"
 
     def for_key(self, key: str) -> Path:
         """A lane's folder is shared by all runs, so that a new run also continues from its checkpoint."""
+        if self._suffix:
+            return self._run.task_folder(self._task.id) / f"{key}{self._suffix}.partial"
         is_shared = self._task.lane and self._has_locks
         return self._run.home.cache / (f"{key}.partial" if is_shared else f"{key}.{self._run.id}.partial")
+
+    def move_away(self, lease: Lease, earlier_key: str | None) -> None:
+        """Goes on in a copy of the work. A lost worker's processes may live on elsewhere, and write to the original."""
+        originals = [self.own, *([self.for_key(earlier_key)] if earlier_key else [])]
+        self._suffix = f".{lease.name}"
+        copies = [self.own, *([self.for_key(earlier_key)] if earlier_key else [])]
+        for original, copy in zip(originals, copies, strict=True):
+            if _holds_work(original):
+                end_strays(original)
+                shutil.copytree(original, copy, symlinks=True, copy_function=_copy_unless_gone)
+                _copy_unless_gone(_stamps_file(original), _stamps_file(copy))
+        lease.write_text(self._suffix_file, self._suffix)
 
     def drop_if_made_from_others(self, made_from: str, earlier_key: str | None) -> None:
         """When a task that this one needs has run again, what this one made of its earlier output is void."""
@@ -106,6 +128,11 @@ class WorkingFolders:
 
 def _holds_work(folder: Path) -> bool:
     return folder.is_dir() and not folder.is_symlink()
+
+
+def _copy_unless_gone(source: str | Path, destination: str | Path) -> None:
+    with suppress(FileNotFoundError):
+        shutil.copy2(source, destination)
 
 
 def _stamps_file(folder: Path) -> Path:

@@ -15,6 +15,7 @@ from ..store.runs import Run
 from ..store.seals import Seal
 from .folders import WorkingFolders
 from .inputs import Inputs
+from .lease import Lease
 
 
 class Production:
@@ -81,12 +82,13 @@ class Production:
             self.key = None
         return prepare_to_publish(self._folder, for_cache=self.key is not None, trusts_times=self._has_locks)
 
-    def publish(self, status: TaskStatus, seal: Seal) -> TaskStatus:
+    def publish(self, status: TaskStatus, seal: Seal, lease: Lease | None = None) -> TaskStatus:
         home, log = self._run.home, self._run.log(self._task.id)
         final = home.cache / self.key if self.key else self._folders.own_output
+        guard = lease.guard if lease else Path
         if self.key and log.is_file():
-            shutil.copyfile(log, cache.entry_log(home, self.key))
-        publish(self._folder, final, seal)
+            shutil.copyfile(log, guard(cache.entry_log(home, self.key)))
+        publish(guard(self._folder), guard(final), seal)
         self._folders.note_end(self._folder)
         return self._succeeded(status, final, seal)
 

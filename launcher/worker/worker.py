@@ -24,7 +24,9 @@ from ..store.runs import Run
 from .allocation import Allocation, plan_for
 from .attempt import TIME_WARNING, Attempt, stop_reason
 from .causes import Failure
+from .folders import WorkingFolders
 from .invocation import Invocation, build_invocation, earlier_outputs
+from .lease import LeasedRun
 from .meter import OVER_BUDGET, Meter
 from .node import node_command
 from .processes import Parent
@@ -46,6 +48,7 @@ class Worker:
         """Whoever forks many workers passes the run's `code`, so that it is read once."""
         self._parent = Parent(TIME_WARNING)
         self._run = run
+        self._lease = run.lease if isinstance(run, LeasedRun) else None
         self._task = run.placed_task(task_id)
         self._allocation = allocation
         self._code = code or Code.read(run)
@@ -116,6 +119,9 @@ class Worker:
         """Finds the output in the cache, or makes it in a folder that is renamed once it is whole."""
         run, has_locks = self._run, self._allocation.has_locks
         with self._until_cancelled():
+            if self._lease and self._lease.abandoned():
+                WorkingFolders(run, self._task, has_locks=has_locks).move_away(self._lease, self._status.key)
+                self._lease.forget_abandoned()
             production = Production(run, self._task.id, plan, self._code, self._status.key, has_locks=has_locks)
         if key := production.key:
             # Recorded before the work starts, so that `gc` leaves this entry alone.
@@ -132,7 +138,10 @@ class Worker:
                 return failure
             with self._until_cancelled():
                 seal = production.seal()
-            self._status = production.publish(self._status, seal)
+            if self._lease:
+                # NFS may remember a folder that is gone, but a write has to go to its server.
+                self._update()
+            self._status = production.publish(self._status, seal, self._lease)
         return None
 
     @contextmanager
@@ -153,8 +162,16 @@ class Worker:
 
     def _wait_for(self, path: Path) -> AbstractContextManager[object] | None:
         """Waits for the lock of a cache entry, which another run may be making. None if told to stop meanwhile."""
+        holder = f"{self._run.id}/{self._task.id}".encode() if self._lease else b""
         while (lock := try_lock(path)) is None and self._parent.stop_signal is None:
+            if self._lease and path.read_bytes() == holder:
+                # A lost worker of this very task has it, and may hang for ever. It can no longer publish.
+                self._lease.guard(path).unlink()
             self._parent.wait(0.2)
+        if lock is not None:
+            with suppress(OSError):
+                lock.truncate(0)
+                os.write(lock.fileno(), holder)
         return lock
 
     def _leave_for_backend(self, failure: Failure) -> Failure:
@@ -204,7 +221,10 @@ class Worker:
             seconds_used=self._status.seconds_used,
             deadline=self._allocation.deadline,
             meter=meter,
+            lease=self._lease,
         ).supervise(self._parent)
+        if self._lease:
+            self._lease.check()
         usage, status = self._usage(), self._status
         is_oom = failure is not None and failure.cause == Cause.OOM
         self._status = replace(

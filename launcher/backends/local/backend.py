@@ -74,7 +74,6 @@ class LocalBackend(Backend):
     @contextmanager
     def submitting(self, run: Run) -> Iterator[None]:
         with claim(run) as lock:
-            run.cancel_request.unlink(missing_ok=True)
             yield
             if all(run.status(task_id).state.is_done for task_id in run.tasks):
                 return

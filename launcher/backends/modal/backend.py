@@ -97,7 +97,6 @@ class ModalBackend(Backend):
         with claim(run):
             if self._submission(run) and self._ask(run, ()).is_active:
                 raise still_running(run)
-            run.cancel_request.unlink(missing_ok=True)
             yield
             if not all(run.status(task_id).state.is_done for task_id in run.tasks):
                 store = self._store(run)

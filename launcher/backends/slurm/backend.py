@@ -1,28 +1,32 @@
 """A Slurm cluster that shares this machine's files. The whole graph is queued at once, so no submitter need stay."""
 
-import json
-import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 
-from ...base.errors import Refusal
-from ...base.files import write_json
+from ...base.errors import Damaged, Refusal
+from ...base.files import look_again
 from ...base.install import install_line
 from ...hardware.target import ANY_CARD, Target
 from ...spec.schema import Resources, Task
 from ...store.home import Home
 from ...store.notices import note_cancel
+from ...store.records import State
 from ...store.runs import Run
+from ...worker.lease import revoke
 from ..backend import Activity, Backend
-from ..claims import claim, is_claimed, still_running
+from ..claims import claim, held, is_claimed, is_locked, still_running
 from ..polling import Backoff, ThrottledPoll
 from . import cluster, queue
 from .arrays import Array, dependency, longest_seconds, make_arrays, parameters
-from .commands import SlurmError, slurm, submit_environment
+from .commands import SlurmError, submit_environment
+from .records import End, Records
 from .settings import Settings
+from .submission import batch_name, queue_run
+from .submit import script
+from .waves import hopeful_tasks, read_states
 
 
 class SlurmBackend(Backend):
@@ -33,7 +37,9 @@ class SlurmBackend(Backend):
         super().__init__(name, settings)
         self._placements: dict[Resources, cluster.Placement] = {}
         self._throttled = ThrottledPoll(Backoff(shortest=1, longest=30, share=0.1))
-        self._has_cancelled = False
+        self._has_cancelled = self._has_asked = False
+        # Whether there may be jobs that no scancel has reached.
+        self._may_have_jobs = True
 
     @cached_property
     def _nodes(self) -> list[cluster.Node] | SlurmError:
@@ -75,16 +81,14 @@ class SlurmBackend(Backend):
     def requests(self, tasks: Sequence[Task]) -> dict[str, str]:
         if find_spec("submitit") is None:
             return {}
-        from .submit import script  # submitit is an extra, and takes 60 ms to import.
-
         largest = len(tasks) if isinstance(self._nodes, SlurmError) else cluster.largest_array()
         arrays, folder = make_arrays(tasks, largest, self.settings.max_parallel), Home.find().runs / "RUN"
         array_of = {task.id: array for array in arrays for task in array.tasks}
         ids, scripts = {array: f"JOB_OF_{array.name}" for array in arrays}, {}
-        for array in arrays:
+        for position, array in enumerate(arrays):
             placement, after = self._place_or_assume(array.resources), dependency(array, array_of, ids)
             given = parameters(array, placement, self.settings, folder, after)
-            scripts[array] = script(folder / "slurm", given, len(array.tasks))
+            scripts[array] = script(folder, batch_name(1, position), given, len(array.tasks))
         return {task_id: scripts[array] for task_id, array in array_of.items()}
 
     def _place_or_assume(self, resources: Resources) -> cluster.Placement:
@@ -97,58 +101,94 @@ class SlurmBackend(Backend):
 
     @contextmanager
     def submitting(self, run: Run) -> Iterator[None]:
-        with claim(run):
-            if queue.job_ids(run):
-                unfinished = [task_id for task_id in run.tasks if run.status(task_id).state.is_active]
-                if queue.activity(run, queue.read_queue(run), unfinished).is_active:
-                    raise still_running(run)
-                queue.cancel_jobs(run)
-            run.cancel_request.unlink(missing_ok=True)
+        with held(claim(run)) as lock:
+            if is_resumed := Records(run).folder.is_dir():
+                self._require_ended(run)
             yield
             if not (pending := [task for task in run.record.tasks if not run.status(task.id).state.is_done]):
                 return
-            (run.folder / "slurm").mkdir(exist_ok=True)
-            try:
-                self._submit(run, make_arrays(pending, cluster.largest_array(), self.settings.max_parallel))
-            except BaseException:
-                # Half a graph would cost money and give no result.
-                note_cancel(run)
-                with suppress(SlurmError):
-                    queue.cancel_jobs(run)
-                raise
+            if is_resumed:
+                queue.cancel_jobs(run)
 
-    def _submit(self, run: Run, arrays: Sequence[Array]) -> None:
-        array_of = {task.id: array for array in arrays for task in array.tasks}
-        array_ids: dict[Array, str] = {}
-        job_ids: dict[str, str] = {}
-        folder = run.folder / "slurm"
-        for array in arrays:
-            after, task_ids = dependency(array, array_of, array_ids), [task.id for task in array.tasks]
-            given = parameters(array, self._place(array.resources), self.settings, run.folder, after)
-            names = {"folder": str(folder), "home": str(run.home.path), "run_id": run.id, "task_ids": task_ids}
-            write_json(folder / "request.json", {"parameters": given, **names})
-            command = (sys.executable, "-P", "-m", f"{__package__}.submit", str(folder / "request.json"))
-            ids = json.loads(slurm(*command, name=f"sbatch for {array.name}").splitlines()[-1])
-            array_ids[array] = ids[0].partition("_")[0]
-            job_ids |= dict(zip(task_ids, ids, strict=True))
-            queue.save_job_ids(run, job_ids)
+            def parameters_of(array: Array, after: str | None) -> dict[str, object]:
+                return parameters(array, self._place(array.resources), self.settings, run.folder, after)
+
+            arrays = make_arrays(pending, cluster.largest_array(), self.settings.max_parallel)
+            queue_run(run, arrays, parameters_of, self.settings.max_parallel, lock.fileno())
+
+    def _require_ended(self, run: Run) -> None:
+        """Also makes sure that no worker of the last submission, on a node that was given up, writes any more."""
+        records = Records(run)
+        unfinished = [task_id for task_id, state in read_states(run).items() if state.is_active]
+        if records.end() is None:
+            if _statuses_show_end(run):
+                records.save_end(End(number=records.number()))
+            elif self._ask(run, records.number(), unfinished).is_active:
+                raise still_running(run)
+        for task_id in run.touched_tasks():
+            revoke(run.task_folder(task_id))
 
     def poll(self, run: Run, unfinished: Collection[str]) -> Activity:
         """Statuses come from files. The queue is needed only for jobs that vanish, so it is asked ever less often."""
         return self._throttled(lambda: self._poll(run, unfinished), is_urgent=not unfinished or self._has_cancelled)
 
     def _poll(self, run: Run, unfinished: Collection[str]) -> Activity:
+        records = Records(run)
+        look_again(run.folder, records.folder)
+        # In this order, since a submission has its number before it has its jobs.
+        number = records.number()
         if is_claimed(run):
             return Activity(is_active=True)
         try:
-            activity = queue.activity(run, queue.read_queue(run) if queue.job_ids(run) else {}, unfinished)
+            activity = self._known_end(run, unfinished) or self._ask(run, number, unfinished)
         except SlurmError as error:
-            activity = Activity(is_active=bool(unfinished), problem=str(error))
+            activity = Activity(is_active=not _statuses_show_end(run), problem=str(error))
         # A resume may have started since the lock was looked at.
-        return replace(activity, is_active=True, ended={}) if is_claimed(run) else activity
+        if is_claimed(run) or not records.is_latest(number):
+            return replace(activity, is_active=True, ended={})
+        look_again(run.folder / "tasks", *map(run.task_folder, activity.ended))
+        return activity
+
+    def _known_end(self, run: Run, unfinished: Collection[str]) -> Activity | None:
+        """The end of a run as its files show it. Whoever has seen its jobs in the queue waits for them to leave."""
+        records = Records(run)
+        if not records.folder.is_dir():
+            return queue.activity(run, {}, {}, unfinished)
+        if end := records.end():
+            never_queued = queue.activity(run, {}, {}, unfinished).ended
+            ended = {task_id: (cause, end.details[task_id]) for task_id, cause in end.causes.items()}
+            return Activity(is_active=False, ended={**never_queued, **ended})
+        return Activity(is_active=False) if not self._has_asked and _statuses_show_end(run) else None
+
+    def _ask(self, run: Run, number: int, unfinished: Collection[str]) -> Activity:
+        """Asks Slurm about the submission with this number, and records it if that has ended."""
+        self._has_asked, records = True, Records(run)
+        ids = records.job_ids()
+        jobs = queue.read_queue(run)
+        self._may_have_jobs = any(job.may_run for job in jobs.values())
+        if (activity := queue.activity(run, ids, jobs, unfinished)).is_active:
+            return activity
+        # A job that is being stopped may be in the middle of queuing others.
+        if (any(job.is_live for job in jobs.values()) and is_locked(records.lock)) or records.job_ids() != ids:
+            return Activity(is_active=True)
+        causes = {task_id: cause for task_id, (cause, _) in activity.ended.items()}
+        details = {task_id: detail for task_id, (_, detail) in activity.ended.items()}
+        records.save_end(End(number=number, causes=causes, details=details))
+        return activity
 
     def cancel(self, run: Run) -> None:
+        """A submission under way stops by itself at the request. A job that still gets in is seen by the next poll."""
         note_cancel(run)
-        if not self._has_cancelled and not is_claimed(run):
+        self._has_cancelled = True
+        if self._may_have_jobs:
             queue.cancel_jobs(run)
-            self._has_cancelled = True
+            self._may_have_jobs = False
+
+
+def _statuses_show_end(run: Run) -> bool:
+    """Whether every task has recorded its end, or needs one that has failed."""
+    try:
+        states = read_states(run, strict=True)
+    except Damaged:
+        return False
+    return State.RUNNING not in states.values() and not hopeful_tasks(run, states)

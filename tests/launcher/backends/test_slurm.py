@@ -211,9 +211,9 @@ def test_refusals_and_a_rejected_job_leave_nothing_queued(slurm, workspace):
     assert "unknown card 't44'" in slurm.run(spec, "--gpu", "t44", status=2)["error"]
     workspace.fake_program(
         "sbatch",
-        f'grep -q dependency "$1" && {{ echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2; exit 1; }}; exec {shutil.which("sbatch")} "$@"',
+        f'grep -q dependency "$1" && {{ echo "sbatch: error: QOSMaxCpuPerJobLimit" >&2; exit 1; }}; exec {shutil.which("sbatch")} "$@"',
     )
-    assert "sbatch for b" in (error := slurm.run(spec, status=3)["error"]) and "QOSMaxSubmit" in error
+    assert "sbatch for b" in (error := slurm.run(spec, status=3)["error"]) and "QOSMaxCpu" in error
     assert workspace.finished()["state"] == "cancelled"
 
 

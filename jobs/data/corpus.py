@@ -76,7 +76,15 @@ def read_corpus(data: Data, model: LanguageModel, samples: int, tokens: int, con
             if shared_path.exists():
                 shutil.copyfile(shared_path, path)
         if not path.exists():
-            rows = RowReader(data, model.token_codec, vocabulary_digest(model), tokens, context.warn)
+            rows = RowReader(
+                data,
+                model.token_codec,
+                vocabulary_digest(model),
+                tokens,
+                context.warn,
+                table_rows=model.decoder.vocab_size,
+                stop_ids=model.config.generation_config.stop_token_ids,
+            )
             _write(path, rows.first(samples), tokens)
         yield Corpus(path, tokens)
 

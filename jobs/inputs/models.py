@@ -87,8 +87,10 @@ def require_weights(settings: object) -> None:
     """Refuses a model folder that lacks weights or a tokenizer. `run` needs them, while a rehearsal does not."""
     for key in ("model", "original"):
         if isinstance(source := getattr(settings, key, None), Path) and source.exists():
-            for pattern in ("*.safetensors", "tokenizer.json"):
-                if not any((folder := model_folder(source)).glob(pattern)):
+            folder = model_folder(source)
+            # A Hugging Face folder may hold its tokenizer in other files, which tokens/checking.py looks for.
+            for pattern in ("*.safetensors", "tokenizer.json") if is_lalamo_folder(folder) else ("*.safetensors",):
+                if not any(folder.glob(pattern)):
                     raise LaneError(f"{folder} has no {pattern}. Save the model and its tokenizer there.", key=key)
 
 

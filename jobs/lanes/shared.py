@@ -10,6 +10,7 @@ from ..inputs.completeness import require_complete
 from ..inputs.models import require_weights
 from ..inputs.suitability import check_checkpoints, check_configs
 from ..packages import PACKAGES
+from ..tokens.checking import check_tokenizers
 
 
 def lazy(package: str | None, name: str) -> Callable[..., Any]:
@@ -40,6 +41,7 @@ def builtin_lane[Settings](
     def require(settings: Settings) -> None:
         require_weights(settings)
         check_checkpoints(settings)
+        check_tokenizers(settings)
 
     def run(settings: Settings, context: Context) -> Metrics:
         require_complete(settings)

@@ -27,6 +27,7 @@ from ..inputs.checkpoints import check_tensors, listed, read_tensors, weight_fil
 from ..inputs.models import read_config
 from ..inputs.suitability import architecture_of
 from ..inputs.tensors import EMBEDDINGS, HEAD
+from ..tokens.files import download_tokenizer
 from ..tokens.importing import with_tokenizer
 from .decoder_config import to_decoder_config
 from .weights import load_weights
@@ -68,7 +69,8 @@ class _CheckedReader(ForeignLMConfig):
 
 def download(pinned: str) -> Path:
     """The folder with the weights and tokenizer of `owner/name@commit`."""
-    return _snapshot(pinned, ["*.json", "*.safetensors", "*.jinja", "*.txt"])
+    _snapshot(pinned, ["*.json", "*.safetensors", "*.txt"])
+    return download_tokenizer(pinned)
 
 
 def download_config(pinned: str) -> Path:

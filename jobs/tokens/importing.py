@@ -1,36 +1,75 @@
 """Handing a Hugging Face folder's tokenizer, chat template and stop tokens to lalamo's importer."""
 
 import json
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lalamo import ConfigMap, FileSpec, LanguageModelSpec
+from lalamo.models import GenerationConfig
 
-from launcher.lane import LaneError
-
-# A base model has no chat template, and lalamo requires one. This one passes the text through.
-_PLAIN_TEMPLATE = "{{ bos_token or '' }}{% for message in messages %}{{ message['content'] }}{% endfor %}"
+from ..inputs.completeness import read_json_object
+from .files import has_tokenizer
+from .reading import ModelTokens, read_tokens
+from .saved_template import gives_same_prompts
+from .template import PLAIN_TEMPLATE
 
 
 @contextmanager
 def with_tokenizer(spec: LanguageModelSpec, folder: Path) -> Iterator[LanguageModelSpec]:
-    """Gives the spec with the tokenizer, template and stop tokens of `folder`. Import it inside the block."""
-    yield spec if spec.vendor else replace(spec, configs=_config_map(folder))
+    """Gives the spec with the tokenizer, template and stop tokens of `folder`. Import it inside the block.
+
+    lalamo's importer reads files, so it gets temporary ones that hold what transformers made of the folder's.
+    """
+    # For a repository without a tokenizer, lalamo's registry names another one to take it from.
+    if not has_tokenizer(folder) and spec.configs.tokenizer is not None and spec.configs.tokenizer.repo:
+        yield spec
+        return
+    registered = spec.configs.chat_template
+    tokens = read_tokens(folder, registered if isinstance(registered, str) else PLAIN_TEMPLATE)
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def file(name: str, text: str) -> FileSpec:
+            Path(scratch, name).write_text(text, encoding="utf-8")
+            return FileSpec(str(Path(scratch, name)))
+
+        special = {name: tokens.template.special_tokens.get(name) for name in ("bos_token", "eos_token")}
+        generation = _generation_config(spec, tokens.stop_ids)
+        configs = ConfigMap(
+            model_config=spec.configs.model_config,
+            tokenizer=file("tokenizer.json", tokens.tokenizer.to_str()),
+            tokenizer_config=file("tokenizer_config.json", json.dumps(special)),
+            generation_config=(
+                file("generation_config.json", json.dumps(generation)) if isinstance(generation, dict) else generation
+            ),
+            generation_params_overrides=spec.configs.generation_params_overrides,
+            chat_template=tokens.saved_template,
+        )
+        yield _with_same_prompts(replace(spec, configs=configs), tokens)
 
 
-def _config_map(folder: Path) -> ConfigMap:
-    """Tells lalamo which of the optional files the folder has, and which chat template to use."""
-    try:
-        has_template = json.loads((folder / "tokenizer_config.json").read_bytes()).get("chat_template") is not None
-    except (OSError, ValueError) as error:
-        raise LaneError(f"cannot read tokenizer_config.json ({error}). Save the tokenizer into {folder}.") from None
+def _generation_config(spec: LanguageModelSpec, stop_ids: tuple[int, ...]) -> GenerationConfig | dict[str, Any]:
+    """The model's settings for sampling, with all the stop tokens."""
+    given = spec.configs.generation_config
+    if isinstance(given, GenerationConfig):
+        return replace(given, stop_token_ids=stop_ids)
+    if given is not None and (path := spec.origin.resolve_file(given)).is_file():
+        return read_json_object(path) | {"eos_token_id": list(stop_ids)}
+    return GenerationConfig(stop_ids)
 
-    def optional(name: str) -> FileSpec | None:
-        return FileSpec(name) if (folder / name).is_file() else None
 
-    return ConfigMap(
-        generation_config=optional("generation_config.json"),
-        chat_template=None if has_template else optional("chat_template.jinja") or _PLAIN_TEMPLATE,
-    )
+def _with_same_prompts(spec: LanguageModelSpec, tokens: ModelTokens) -> LanguageModelSpec:
+    """Drops the role names and the default for thinking in lalamo's registry, where they would change a prompt."""
+    roles = {"system": spec.system_role_name, "user": spec.user_role_name, "assistant": spec.assistant_role_name}
+    if not gives_same_prompts(tokens.saved_template, tokens.template, roles):
+        spec = replace(spec, system_role_name="system", user_role_name="user", assistant_role_name="assistant")
+    if (reasoning := spec.reasoning_config) is None:
+        return spec
+    for effort in (reasoning.default_reasoning_effort, *reasoning.reasoning_effort_to_field_value):
+        options = {reasoning.field_name: reasoning.field_value(effort)}
+        if gives_same_prompts(tokens.saved_template, tokens.template, options=options):
+            return replace(spec, reasoning_config=replace(reasoning, default_reasoning_effort=effort))
+    return replace(spec, reasoning_config=None)

@@ -34,6 +34,12 @@ def architecture_of(folder: Path) -> Architecture | None:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         known = ", ".join(sorted([*FAMILIES, LALAMO_ONLY]))
         raise LaneError(f"{path} has model_type {model_type!r}. lalamo reads only {known}.")
+    return _architecture(path, path.read_bytes())
+
+
+@cache
+def _architecture(path: Path, content: bytes) -> Architecture:
+    """Every step of a run asks again. `content` makes an edited file a new question."""
     return read_architecture(resolve_config(path))
 
 

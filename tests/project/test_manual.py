@@ -151,5 +151,5 @@ def test_the_example_lane_runs(workspace):
 def test_the_generated_tables_are_current():
     regenerated = runpy.run_path(ROOT / "scripts/generate_docs.py")["regenerated"]
     pages = {path.name: text for path in (ROOT / "docs").glob("*.md") if "<!-- generated" in (text := path.read_text())}
-    assert sorted(pages) == ["cards.md", "rules.md"]
+    assert sorted(pages) == ["cards.md", "models.md", "rules.md"]
     assert {name: regenerated(text) for name, text in pages.items()} == pages, "run scripts/generate_docs.py"

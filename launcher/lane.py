@@ -248,3 +248,5 @@ class Lane[Settings]:
     # Distributions that must be installed. Their versions are part of the cache key.
     packages: tuple[str, ...] = ()
     display: Display = field(default_factory=Display)
+    # Runs after `prepare`. What it returns is shown as warnings when the run is planned.
+    warnings: Callable[[Settings], Sequence[str]] | None = None

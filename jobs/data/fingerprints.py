@@ -1,6 +1,7 @@
 """Hashes of tokenized text, by which `eval` detects text that a model was calibrated or trained on."""
 
 from collections.abc import Iterable
+from enum import Enum, auto
 
 import numpy as np
 
@@ -13,13 +14,21 @@ _OVERLAP_SHARE = 0.25
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
+class Overlap(Enum):
+    NONE = auto()
+    # A new prompt with an answer that was seen, such as a canned refusal.
+    ANSWER = auto()
+    # A prompt or a plain text that was seen.
+    ROW = auto()
+
+
 def fingerprint(sequences: Sequences) -> np.ndarray:
     """The distinct hashes of these rows, sorted."""
     return np.unique(np.concatenate([np.append(spans, whole) for whole, spans in _row_fingerprints(sequences)]))
 
 
-def overlapping_rows(sequences: Sequences, seen: np.ndarray) -> list[int]:
-    """The rows whose prompt is in `seen`, or a good share of whose spans are.
+def row_overlaps(sequences: Sequences, seen: np.ndarray) -> list[Overlap]:
+    """For each row, whether its prompt is in `seen`, or a good share of its spans are.
 
     One matching span is not enough, since unrelated texts do share a stock phrase or two.
     """
@@ -27,11 +36,17 @@ def overlapping_rows(sequences: Sequences, seen: np.ndarray) -> list[int]:
     def were_seen(hashes: np.ndarray) -> np.ndarray:
         return np.asarray(seen[np.minimum(np.searchsorted(seen, hashes), len(seen) - 1)] == hashes)
 
-    return [
-        row
-        for row, (whole, spans) in enumerate(_row_fingerprints(sequences))
-        if len(seen) and (were_seen(whole).all() or were_seen(spans).sum() >= max(2, _OVERLAP_SHARE * len(spans)))
-    ]
+    def overlap(whole: np.ndarray, spans: np.ndarray, has_prompt: bool) -> Overlap:
+        if were_seen(whole).all():
+            return Overlap.ROW
+        if were_seen(spans).sum() >= max(2, _OVERLAP_SHARE * len(spans)):
+            return Overlap.ANSWER if has_prompt else Overlap.ROW
+        return Overlap.NONE
+
+    if not len(seen):
+        return [Overlap.NONE] * len(sequences)
+    rows = zip(_row_fingerprints(sequences), sequences.starts, strict=True)
+    return [overlap(whole, spans, start > 1) for (whole, spans), start in rows]
 
 
 def _row_fingerprints(sequences: Sequences) -> Iterable[tuple[np.ndarray, np.ndarray]]:

@@ -69,7 +69,7 @@ class RowReader:
         self._sources, self._codec, self._vocabulary, self._tokens = weighted_sources(data), codec, vocabulary, tokens
         self._data, self._warn = data, warn
         self._table_rows = table_rows or codec.tokenizer.get_vocab_size()
-        self._readers = [SourceReader(entry, warn) for entry in self._sources]
+        self._readers = [SourceReader(entry, warn, tokens) for entry in self._sources]
         self._encoder = ChatEncoder(codec, stop_ids)
         self._window_prefix = _leading_ids(codec)
         self._chats, self._too_long = 0, 0

@@ -9,7 +9,8 @@ from typing import Any
 from launcher.lane import LaneError
 
 from .checkpoints import SINGLE_FILE, weight_files
-from .data import DATASET_RECORD, check_data, is_dataset, weighted_sources
+from .data import DATASET_RECORD, is_dataset, weighted_sources
+from .data_checks import check_data
 from .models import is_lalamo_folder, model_folder, pin_model, require_weights
 
 MAKE_AGAIN = "Restore it, or run the step that made it again."

@@ -46,3 +46,11 @@ class Document:
     # Where it is, for messages, as in "chats.jsonl, line 3".
     location: str
     content: Record | PlainText
+
+
+class BadRow(Exception):
+    """Says, in whole sentences, why one row cannot be used. The rows after it can still be read."""
+
+
+# A row as its file holds it, after its location. A row that could not be decoded is a `BadRow`.
+type RawRow = tuple[str, object]

@@ -19,7 +19,7 @@ from .document import MAX_TASKS, Document
 from .expansion_limits import MAX_EXPANDED, text_size
 from .rule_choices import Rewrites
 from .schema import Options, Parallel, Task, map_text
-from .steps import OPTION_KEYS, Flags, Step, check_against_earlier, check_keys, parse_options, parse_step
+from .steps import OPTION_KEYS, Flags, Step, check_against_earlier, check_keys, lane_warnings, parse_options, parse_step
 from .tree import RawSpec
 from .unexpanded import unexpanded_variables
 
@@ -87,6 +87,8 @@ class _Builder:
         # The characters in the distinct steps that were validated, and in the tasks that they became.
         self._parsed_size = self._tasks_size = 0
         self._unexpanded: dict[tuple[Key, str], BadValue] = {}
+        # By their text, since several steps often read the same data.
+        self._lane_warnings: dict[str, BadValue] = {}
         self._options: dict[str, Options] = {}
         self._option_texts: dict[int, str] = {}
         self._orders: dict[object, list[str]] = {}
@@ -123,7 +125,8 @@ class _Builder:
         # A task keeps a swept key in its point unless another value of that key gives the very same task.
         read = {key for node in self._nodes.values() for key in node.point}
         problem = "no step reads this key, so its values all give the same tasks. Use it in a step, or remove it."
-        return [*self._unexpanded.values(), *(BadValue(("sweep", key), problem) for key in swept if key not in read)]
+        unread = [BadValue(("sweep", key), problem) for key in swept if key not in read]
+        return [*self._unexpanded.values(), *self._lane_warnings.values(), *unread]
 
     def _parse(self, spec: RawSpec) -> dict[str, tuple[Step, str, int]]:
         """Each step with its identity and size, by name. A step that the sweep leaves alone is validated once."""
@@ -146,6 +149,8 @@ class _Builder:
                 _check_size(self._parsed_size, name)
                 step = parse_step(name, raw_step, shared, self._flags, raw_steps, self._options)
                 self._parsed[text] = step, self._identity(step), size
+                for warning in lane_warnings(step):
+                    self._lane_warnings.setdefault(warning.problem, warning)
                 if "LAUNCH_" in text[1] or "LAUNCH_" in shared_text:
                     self._unexpanded |= {(each.key, each.problem): each for each in unexpanded_variables(step.task)}
             steps[name] = self._parsed[text]

@@ -161,6 +161,15 @@ def check_against_earlier(step: Step, earlier: Callable[[str], Step], *, to_run:
                 lane.check(step.settings, origin)
 
 
+def lane_warnings(step: Step) -> list[BadValue]:
+    """What the step's lane warns of in its settings."""
+    if not step.task.lane or (warnings := load_lane(step.task.lane).warnings) is None:
+        return []
+    key = ("steps", step.task.step)
+    with _locating_lane_errors(key):
+        return [BadValue((*key, "with"), warning) for warning in warnings(step.settings)]
+
+
 @contextmanager
 def _locating_lane_errors(key: Key) -> Iterator[None]:
     """Turns a `LaneError` in the block into a `BadValue` at the setting that it names."""

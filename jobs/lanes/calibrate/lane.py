@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from launcher.lane import Display, halvings
 
-from ...inputs.data import check_amount, check_data
+from ...inputs.data_checks import check_amount, check_data, data_warnings
 from ...inputs.models import pin_model
 from ..shared import batch_size_ladder, builtin_lane, lazy
 from .settings import Settings
@@ -29,6 +29,7 @@ LANE = builtin_lane(
     Settings,
     summary="Sketch each layer's Fisher matrix into `sketch/`, for YAQA or LDLQ",
     prepare=prepare,
+    warnings=lambda settings: data_warnings(settings.data, settings.samples),
     ladder=ladder,
     merge=lazy(__package__, "run.merge"),
     spans_nodes=True,

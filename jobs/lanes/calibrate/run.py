@@ -8,7 +8,8 @@ from launcher.lane import Context, LaneError, Metrics, Rehearsal, Shard
 from ...data.corpus import Corpus, read_corpus, rehearse_answers
 from ...data.counts import add_counts, as_metrics, count_tokens
 from ...data.fingerprints import fingerprint
-from ...inputs.data import describe_data, may_have_prompts, source_folders
+from ...inputs.data import describe_data, source_folders
+from ...inputs.data_checks import may_have_prompts
 from ...model.forward import Network
 from ...model.loading import load_model, rehearsed_model
 from ...model.placement import on_devices

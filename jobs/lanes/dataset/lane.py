@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from launcher.lane import Display
 
-from ...inputs.data import check_data
+from ...inputs.data_checks import check_data, data_warnings
 from ...inputs.models import pin_model
 from ..shared import batch_size_ladder, builtin_lane, lazy
 from .settings import Settings
@@ -19,6 +19,7 @@ LANE = builtin_lane(
     Settings,
     summary="Make QAD data: the teacher's answers to prompts, or given text, with its top-k distribution",
     prepare=prepare,
+    warnings=lambda settings: data_warnings(settings.data, settings.samples),
     ladder=lambda settings: batch_size_ladder(settings.batch_size, settings.samples),
     merge=lazy(__package__, "run.merge"),
     display=Display(artifact=None),

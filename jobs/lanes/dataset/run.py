@@ -11,7 +11,8 @@ from ...data.counts import as_metrics, count_tokens
 from ...data.dataset import Dataset, shard_path, write_record, write_shard, written_rows
 from ...data.fingerprints import fingerprint
 from ...inputs.completeness import check_dataset
-from ...inputs.data import describe_data, may_have_prompts, source_folders
+from ...inputs.data import describe_data, source_folders
+from ...inputs.data_checks import may_have_prompts
 from ...inputs.models import model_folder
 from ...model.generation import Sampling, roll_out, teacher_targets
 from ...model.loading import load_model, rehearsed_model, vocabulary_digest

@@ -2,27 +2,34 @@
 
 from dataclasses import replace
 
-from launcher.lane import Curve, Display, Scatter
+from launcher.lane import Curve, Display, Origin, Scatter
 
-from ...inputs.data import check_data, check_held_out
+from ...inputs.data_checks import check_data, data_warnings
 from ...inputs.models import pin_model
 from ..shared import batch_size_ladder, builtin_lane
+from .overlap import check_against_earlier_steps, check_held_out
 from .settings import Settings
 
 
 def prepare(settings: Settings) -> Settings:
     data = check_data(settings.data, "data", settings.samples)
     if settings.held_out_from is not None:
-        check_held_out(data, settings.held_out_from)
+        check_held_out(data, settings.held_out_from, settings.samples)
     model, original = pin_model(settings.model, "model"), pin_model(settings.original, "original")
     # `held_out_from` has done its job. Dropping it keeps it out of the cache key.
     return replace(settings, model=model, original=original, data=data, held_out_from=None)
+
+
+def check(settings: Settings, origin: Origin) -> None:
+    check_against_earlier_steps(settings.model, settings.data, settings.samples, origin)
 
 
 LANE = builtin_lane(
     Settings,
     summary="Score a model against its original on held-out text",
     prepare=prepare,
+    check=check,
+    warnings=lambda settings: data_warnings(settings.data, settings.samples),
     ladder=lambda settings: batch_size_ladder(settings.batch_size, settings.samples),
     display=Display(
         artifact=None,

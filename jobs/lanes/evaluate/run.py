@@ -1,25 +1,28 @@
 """Compares a model with its original, on text that the model has not seen."""
 
 import math
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
 
 from launcher.lane import Context, LaneError, Metrics, Rehearsal
 
-from ...data.corpus import read_corpus, rehearse_answers
-from ...data.fingerprints import overlapping_rows
-from ...inputs.data import describe_data, may_have_prompts
+from ...data.corpus import Corpus, read_corpus, rehearse_answers
+from ...data.fingerprints import Overlap, row_overlaps
+from ...inputs.data import describe_data
+from ...inputs.data_checks import may_have_prompts
 from ...inputs.models import model_folder
 from ...model.forward import activation_dtype
 from ...model.loading import load_model, rehearsed_model, size_mib, vocabulary_digest
 from ...model.placement import on_devices
 from ...model.scoring import Scores, compare
-from ...model.sequences import READ_ROWS, batches, placeholder_sequences
+from ...model.sequences import Sequences, batches, placeholder_sequences
 from ...outputs.files import remove_unfinished
 from ...outputs.provenance import read_seen
 from ...runtime.compiled import rehearsing
 from ...runtime.mesh import batch_rows
+from .overlap import USE_OTHER_TEXT, is_real_overlap
 from .settings import Settings
 
 
@@ -30,20 +33,14 @@ def run(settings: Settings, context: Context) -> Metrics:
     seen = read_seen(model_folder(settings.model)) if isinstance(settings.model, Path) else np.zeros(0, np.uint64)
     with read_corpus(settings.data, original, settings.samples, settings.tokens, context) as corpus:
         samples = range(len(corpus))
-        overlap = [part[row] for part in batches(samples, READ_ROWS) for row in overlapping_rows(corpus[part], seen)]
-        if overlap:
-            raise LaneError(
-                f"{len(overlap)} of the {len(samples)} sequences from {describe_data(settings.data)} (first, number "
-                f"{overlap[0] + 1}) overlap the text this model was calibrated or trained on. Evaluate on text that it "
-                "has not seen.",
-                key="data",
-            )
+        is_unseen = _unseen_rows(corpus, seen, settings, context)
         networks = on_devices(original, context), on_devices(model, context)
         corpus.answer(samples, original, networks[0], context)
         rows = batch_rows(networks[0].sharding, min(settings.batch_size, len(samples)))
         width = max(part.lengths.max() for part in corpus.parts(samples))
         totals, layer_errors, count, text_bytes = np.zeros(len(Scores._fields)), np.zeros(1), 0, 0
-        for batch in map(corpus.__getitem__, context.track("scoring", batches(samples, rows))):
+        for part in context.track("scoring", [part for part in batches(samples, rows) if is_unseen[part].any()]):
+            batch = Sequences(*(values[is_unseen[part]] for values in astuple(corpus[part])))
             scores, by_layer = compare(*networks, batch, rows, width)
             totals, layer_errors = totals + np.array(scores), layer_errors + np.array(by_layer)
             for row, start, end in zip(batch.tokens, batch.starts, batch.lengths, strict=True):
@@ -64,10 +61,25 @@ def run(settings: Settings, context: Context) -> Metrics:
         "bits_per_byte": loss * count / math.log(2) / max(1, text_bytes),
         "top1_agreement": agreement,
         "size_mib": size_mib(settings.model),
-        "samples": len(samples),
+        "samples": int(is_unseen.sum()),
         "tokens": count,
         "activations": activation_dtype().name,
-    }
+    } | ({} if is_unseen.all() else {"left_out": int((~is_unseen).sum())})
+
+
+def _unseen_rows(corpus: Corpus, seen: np.ndarray, settings: Settings, context: Context) -> np.ndarray:
+    """A mask of the rows to score. Warns of the others, or refuses the data if it really overlaps the training text."""
+    overlaps = [overlap for part in corpus.parts(range(len(corpus))) for overlap in row_overlaps(part, seen)]
+    is_unseen = np.array([overlap is Overlap.NONE for overlap in overlaps])
+    if not is_unseen.all():
+        found = (
+            f"{(~is_unseen).sum()} of the {len(corpus)} sequences from {describe_data(settings.data)} (first, number "
+            f"{is_unseen.argmin() + 1}) overlap the text this model was calibrated or trained on"
+        )
+        if not is_unseen.any() or is_real_overlap(overlaps.count(Overlap.ROW), len(corpus)):
+            raise LaneError(f"{found}. {USE_OTHER_TEXT}", key="data")
+        context.warn(f"{found}, and are left out of the scores.")
+    return is_unseen
 
 
 def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:

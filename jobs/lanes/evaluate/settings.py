@@ -16,4 +16,4 @@ class Settings:
     samples: int = setting("sequences to score, at most", 32, minimum=1)
     tokens: int = setting("tokens in a sequence, at most", 512, minimum=2)
     batch_size: int = setting("sequences in a batch; it changes memory and speed only", 4, minimum=1)
-    held_out_from: Data | None = setting("the training data; `data` is refused if it is a copy of that", None)
+    held_out_from: Data | None = setting("the training data; `data` is refused if it repeats much of that", None)

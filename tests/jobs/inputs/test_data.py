@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import polars
 import pytest
+from data_files import read
 from hypothesis import given
 from hypothesis import strategies as st
 from random_model import made_up_text
@@ -16,14 +17,11 @@ from stock import write_records
 
 from launcher.lane import LaneError
 from launcher_jobs.data.tokenizing import RowReader
-from launcher_jobs.inputs import text
-from launcher_jobs.inputs.data import WeightedSource, check_data, check_held_out
+from launcher_jobs.inputs.data import WeightedSource
+from launcher_jobs.inputs.data_checks import check_data
+from launcher_jobs.lanes.evaluate.overlap import check_held_out
 
 TURNS = [{"role": "user", "content": "the river"}, {"role": "assistant", "content": "a bird"}]
-
-
-def read_records(*arguments):
-    return [each.content for each in text.read_records(*arguments)]
 
 
 def test_parquet_reads_as_json_lines_do(tmp_path):
@@ -31,16 +29,16 @@ def test_parquet_reads_as_json_lines_do(tmp_path):
     polars.DataFrame(records, infer_schema_length=None).write_parquet(tmp_path / "a [1].parquet")
     lines = write_records(tmp_path / "a.jsonl", *records)
     (tmp_path / "a.JSONL.gz").write_bytes(gzip.compress(lines.read_bytes()))
-    expected = list(read_records(lines))
+    expected = read(lines)
     assert len(expected) == 5001 and expected[-1].messages[-1]["content"] == "a bird"
-    assert list(read_records(tmp_path / "a [1].parquet")) == list(read_records(tmp_path / "a.JSONL.gz")) == expected
+    assert read(tmp_path / "a [1].parquet") == read(tmp_path / "a.JSONL.gz") == expected
 
 
 def test_another_column(tmp_path):
     path = write_records(tmp_path / "a.jsonl", {"body": "a town", "text": "no"}, {"body": TURNS})
-    text, chat = read_records(path, "body")
+    text, chat = read(path, column="body")
     assert (text, chat.messages[-1]["content"]) == ("a town", "a bird")
-    with pytest.raises(LaneError, match="line 1 has no 'content'"):
+    with pytest.raises(LaneError, match="line 1: it has no 'content'"):
         check_data((WeightedSource(source=path, column="content"),), "data", 4)
 
 
@@ -55,10 +53,10 @@ def test_a_folder_is_its_data_files_by_name(model, tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     write_records(tmp_path / "f.jsonl", {"text": "ten red"})
-    rows = RowReader(check_data(tmp_path, "data", 9), model.token_codec, "", 16, pytest.fail).first(9)
+    rows = RowReader(check_data(tmp_path, "data", 9), model.token_codec, "", 16, [].append).first(9)
     assert [model.token_codec.decode_tokens(row.ids) for _, row in rows] == ["a bird", "the town", "ten red"]
     with pytest.raises(LaneError, match="is the training text"):
-        check_held_out(tmp_path / "b/c.txt", ("builtin:prompts", WeightedSource(source=tmp_path)))
+        check_held_out(tmp_path / "b/c.txt", ("builtin:prompts", WeightedSource(source=tmp_path)), 9)
     (tmp_path / "none").mkdir()
     with pytest.raises(LaneError, match="holds no data"):
         check_data(tmp_path / "none", "data", 9)

@@ -5,14 +5,15 @@ import json
 from unittest import mock
 
 import pytest
+from data_files import read
 from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.lane import LaneError
 from launcher_jobs.inputs import text as text_module
-from launcher_jobs.inputs.data import check_data
+from launcher_jobs.inputs.data_checks import check_data
 from launcher_jobs.inputs.records import Chat
-from launcher_jobs.inputs.text import read_records, read_text
+from launcher_jobs.inputs.text import read_text
 
 
 @given(
@@ -25,9 +26,7 @@ def test_records_read_the_same_however_the_file_was_saved(tmp_path_factory, prom
     path.write_bytes(
         ending.join(json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in prompts).encode(encoding)
     )
-    assert [each.content for each in read_records(path)] == [
-        Chat(({"role": "user", "content": prompt},)) for prompt in prompts
-    ]
+    assert read(path) == [Chat(({"role": "user", "content": prompt},)) for prompt in prompts]
 
 
 @pytest.mark.parametrize(
@@ -36,8 +35,8 @@ def test_records_read_the_same_however_the_file_was_saved(tmp_path_factory, prom
         ("a.txt", b" \n", "is empty"),
         ("a.jsonl", b"", "is empty"),
         ("a.txt", "café".encode("latin-1"), "Save it as UTF-8"),
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3 is not JSON"),
-        ("a.jsonl", b'{"txet": "a"}', "line 1 must be .* It has txet"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: this is not JSON"),
+        ("a.jsonl", b'{"txet": "a"}', "line 1: it must be .* It has txet"),
         ("a.jsonl.gz", b"\x1f\x8b\x08", "not a whole gzip file"),
         ("a.parquet", b"PAR1 and no more", "not a whole Parquet file"),
         ("a.jsonl", b'{"messages": [{"role": "robot", "content": "a"}]}', 'needs a "role"'),
@@ -66,7 +65,7 @@ def test_text_reads_as_python_opens_it_wherever_the_chunks_end(tmp_path_factory,
     with mock.patch.multiple(text_module, _READ_BYTES=size, _PIECE_CHARACTERS=size + 1):
         pieces = list(read_text(path))
     assert "".join(pieces) == "".join(lines)
-    assert list(filter(None, text_module._split_lines(pieces))) == lines
+    assert list(filter(None, text_module.split_lines(pieces))) == lines
 
 
 @pytest.mark.parametrize("contents", [b"\xff\xfea\x00b", b"caf\xc3", b"\xfe\xff\xd8\x00\x00a"])

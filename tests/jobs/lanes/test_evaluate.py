@@ -5,7 +5,8 @@ import math
 
 import numpy as np
 import pytest
-from random_model import TINY, write_random_model
+from data_files import write_lines
+from random_model import TINY, made_up_text, write_random_model
 from stock import stock_log_probs, weights
 
 from launcher.lane import LaneError
@@ -45,3 +46,32 @@ def test_text_that_was_calibrated_or_trained_on_is_refused(run_lane, imported, q
     for output in (quantized, trained):
         with pytest.raises(LaneError, match="overlap the text"):
             run_lane("eval", model=output / "model", original=imported, data=tmp_path / "shifted.txt", tokens=50)
+
+
+def test_a_canned_answer_and_one_shared_prompt_are_left_out(run_lane, imported, tmp_path):
+    def chat(seed, answer=None):
+        return {"prompt": made_up_text(seed, 5), "completion": answer or made_up_text(seed + 100, 50)}
+
+    canned, warnings = made_up_text(0, 50), []
+    train = write_lines(tmp_path / "train.jsonl", chat(1, canned), chat(2))
+    sketch, _ = run_lane("yaqa.calibrate", model=imported, data=train, samples=2, tokens=128)
+    models = {"model": run_lane("quantize", model=imported, sketch=sketch)[0], "original": imported, "tokens": 128}
+    test = write_lines(tmp_path / "test.jsonl", chat(3, canned), chat(4), chat(5, canned), chat(2), chat(6))
+    _, metrics = run_lane("eval", {"warn": warnings.append}, **models, data=test, held_out_from=train)
+    _, clean = run_lane("eval", **models, data=write_lines(test, chat(4), chat(6)))
+    assert metrics == pytest.approx(clean | {"left_out": 3}, rel=1e-4) and "3 of the 5 sequences" in warnings[0]
+
+
+def test_repeated_prompts_are_refused_by_plan_if_an_earlier_step_reads_them(workspace, imported):
+    prompts = [{"prompt": f"question {row}"} for row in range(8)]
+    write_lines(workspace.path / "train.jsonl", *prompts)
+    write_lines(workspace.path / "test.jsonl", *prompts[4:], {"prompt": "new"})
+    model = str(imported)
+    steps = {
+        "sketch": {"lane": "yaqa.calibrate", "with": {"model": model, "data": "train.jsonl", "samples": 8}},
+        "round": {"lane": "quantize", "with": {"model": model, "sketch": "${output:sketch}"}},
+        "score": {"lane": "eval", "with": {"model": "${output:round}", "original": model, "data": "test.jsonl"}},
+    }
+    workspace.write("spec.yaml", json.dumps({"steps": steps}))
+    assert "4 of the first 5 prompts" in workspace.launch("plan", "spec.yaml", status=2).stderr
+    workspace.launch("plan", "spec.yaml", "steps.sketch.with.samples=4")

@@ -1,6 +1,6 @@
 """Planning a job, submitting it as a new run, and resuming a run.
 
-`checking` is imported only where it is used: with the thread pool that it needs, it would slow every start by a tenth.
+`checking` and `sizing` are imported only where they are used: their thread pool would slow every start by a tenth.
 """
 
 import platform
@@ -80,7 +80,7 @@ def submit(
         run = Run.reserve(home)
         with backend.submitting(run):
             if backend.is_remote and not all(planned.hit for planned in job.tasks):
-                record = replace(record, snapshot=_snapshot(run, record.tasks, job.code, backend))
+                record = replace(record, snapshot=_snapshot(run, record.tasks, job.code, backend, notify))
             job.code.write(run)
             _reset_statuses(run, job.tasks)
             run.publish(record)
@@ -115,7 +115,8 @@ def resume(run_id: str | None, notify: Notify, *, max_cost: float | None = None)
         if backend.is_remote and lists_code:
             # Every task was a cache hit at first, so no snapshot was taken, and an output has since been removed.
             with chdir(run.record.directory):
-                run.publish(replace(run.record, snapshot=_snapshot(run, run.record.tasks, lookups.code, backend)))
+                snapshot = _snapshot(run, run.record.tasks, lookups.code, backend, notify)
+            run.publish(replace(run.record, snapshot=snapshot))
         elif backend.is_remote and tasks and run.record.format == 1:
             upgrade_released_snapshot(run)
         if run.record.snapshot is None:
@@ -142,8 +143,8 @@ def _plan_on_chosen_card(request: JobRequest, backend: Backend, notify: Notify) 
     return job
 
 
-def _snapshot(run: Run, tasks: Sequence[Task], code: Code, backend: Backend) -> Snapshot:
-    snapshot = take_snapshot(run, tasks, shares_files=backend.shares_files)
+def _snapshot(run: Run, tasks: Sequence[Task], code: Code, backend: Backend, notify: Notify) -> Snapshot:
+    snapshot = take_snapshot(run, tasks, shares_files=backend.shares_files, notify=notify)
     code.move_to_snapshot(run, Path(snapshot.root), shares_files=backend.shares_files)
     return snapshot
 

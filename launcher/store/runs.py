@@ -20,6 +20,7 @@ from ..protocol import Progress
 from ..rules.plan import Plan
 from ..spec.schema import Task, keyed_tasks, map_text, referenced_steps
 from .changes import note_change
+from .git import REPOSITORY_VARIABLES
 from .home import Home
 from .records import FORMAT, Cause, RunRecord, State, TaskStatus
 
@@ -159,6 +160,13 @@ class Run:
         """Puts a remote worker where the submitter was: in the working folder, and with its site's cards."""
         os.chdir(self.directory)
         os.environ[site.VARIABLE] = str(self.folder / "site.json")
+        # The state folder is usually inside the user's repository, which a job's git must never find.
+        os.environ["GIT_CEILING_DIRECTORIES"] = str(self.home.path)
+        for name in REPOSITORY_VARIABLES:
+            os.environ.pop(name, None)
+        # `uv run` would point the user's own environment at the snapshot's code.
+        if any((folder / ".venv").is_symlink() for folder in (self.directory, self.folder / "code")):
+            os.environ.setdefault("UV_NO_SYNC", "1")
 
     def placed_task(self, task_id: str) -> Task:
         """The task, with the paths of the snapshot's copies in place of the originals."""

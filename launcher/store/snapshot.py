@@ -3,9 +3,8 @@
 import importlib
 import os
 import shutil
-import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ..base import site
@@ -15,21 +14,23 @@ from ..plugins import LANES, installed
 from ..software.packages import inspect_software
 from ..spec.schema import Task
 from .digests import Digests
+from .environments import Scripts, left_out_environments
+from .git import GitFailed, try_git
 from .home import Home
 from .records import Snapshot
+from .repository import copy_repository
 from .runs import Run
 
 MOST_MIB = 1024
 
-_GIT_SECONDS = 120
 # Left out even where nothing ignores them.
 _NEVER = (".git", ".venv", "__pycache__")
 
 
-def take_snapshot(run: Run, tasks: Sequence[Task], *, shares_files: bool) -> Snapshot:
+def take_snapshot(run: Run, tasks: Sequence[Task], *, shares_files: bool, notify: Callable[[str], None]) -> Snapshot:
     """Without `shares_files`, inputs outside the code get a place under `inputs/`, which the backend fills."""
     here = Path.cwd()
-    root = Path(top.strip()) if (top := _git(here, "rev-parse", "--show-toplevel")) else here
+    root = Path(top.strip()) if (top := try_git(here, "rev-parse", "--show-toplevel")) else here
     copies = _Copies(root, run.folder / "code", run.home, shares_files)
     _copy_project(root, copies.code, run.home.path.resolve())
     directory = copies.code / here.relative_to(root)
@@ -41,7 +42,17 @@ def take_snapshot(run: Run, tasks: Sequence[Task], *, shares_files: bool) -> Sna
         copies.place_input(name)
     for word, is_program in {(word, index == 0) for task in tasks for index, word in enumerate(task.command)}:
         copies.place_word(word, is_program=is_program)
-    importable = [copy for folder in _import_folders(tasks) if (copy := copies.of(folder)) and copy.is_dir()]
+    scripts, environments = Scripts(tasks, here, root), [*left_out_environments(root, copies.code, run.home.path)]
+    used = list(filter(scripts.mention, environments))
+    # This comes before the environments are linked, or their own packages would count as the project's.
+    importable = [copy for folder in _import_folders(tasks, used) if (copy := copies.of(folder)) and copy.is_dir()]
+    sourced = [path for path in sorted(scripts.sourced()) if not any(map(path.is_relative_to, environments))]
+    for path in filter(copies.lacks, [*(environments if shares_files else used), *sourced]):
+        if shares_files:
+            copies.link(path)
+        else:
+            notify(f"warning: {_not_sent(path.relative_to(root), is_environment=path in environments)}")
+    _copy_repositories(root, copies.code, notify, shares_files=shares_files)
     return Snapshot(
         directory=copies.stored(directory),
         root=str(root),
@@ -64,6 +75,16 @@ class _Copies:
 
     def stored(self, path: Path) -> str:
         return str(path.relative_to(self._home.path))
+
+    def lacks(self, path: Path) -> bool:
+        """Whether a path of the project leads nowhere in the copy, and is not behind a link there."""
+        copy = self.code / path.relative_to(self._root)
+        return not os.path.lexists(copy) and copy.resolve().is_relative_to(self.code.resolve())
+
+    def link(self, path: Path) -> None:
+        copy = self.code / path.relative_to(self._root)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.symlink_to(path)
 
     def place_input(self, name: str) -> None:
         original, copy = Path(name), self.of(Path(name))
@@ -107,33 +128,46 @@ class _Copies:
                 self.moved[word] = place
 
 
-def _import_folders(tasks: Sequence[Task]) -> Iterator[Path]:
+def _not_sent(path: Path, *, is_environment: bool) -> str:
+    if is_environment:
+        return (
+            f"a command uses the environment {path}, which is not sent with the code, so the job has the image's "
+            "Python in its place. List the packages that it needs under the site's `pip`."
+        )
+    return (
+        f"a command sources {path}, which git ignores and so is not sent with the code. "
+        "Name it in the step's `inputs`, or its variables in `env` or `secrets`."
+    )
+
+
+def _copy_repositories(root: Path, code: Path, notify: Callable[[str], None], *, shares_files: bool) -> None:
+    """The project's repository and those inside it, such as submodules, the innermost first."""
+    for copy in [folder for folder, _, _ in code.walk(top_down=False)]:
+        if ((original := root / copy.relative_to(code)) / ".git").exists():
+            try:
+                copy_repository(original, copy, shares_files=shares_files)
+            except GitFailed as error:
+                shutil.rmtree(copy / ".git", ignore_errors=True)
+                notify(f"warning: the job gets the files of {original} without their git repository ({error}).")
+
+
+def _import_folders(tasks: Sequence[Task], environments: Sequence[Path]) -> Iterator[Path]:
     """The folders on the commands' Python paths. An editable install would be imported from the originals."""
-    for command, python in {(task.command[:3], task.options.python) for task in tasks if task.command}:
+    commands = {(task.command[:3], task.options.python) for task in tasks if task.command}
+    pythons = filter(Path.exists, (environment / "bin/python" for environment in environments))
+    for command, python in commands | {((str(python),), None) for python in pythons}:
         yield from map(Path, inspect_software(command, os.environ, python=python).search_path)
-
-
-def _git(folder: Path, *arguments: str) -> str | None:
-    try:
-        result = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, timeout=_GIT_SECONDS, check=False)
-    except FileNotFoundError:
-        raise LaunchError("git is needed to tell which files are ignored, and it is not installed.") from None
-    except subprocess.TimeoutExpired:
-        raise LaunchError(
-            f"git took {_GIT_SECONDS} seconds over {folder}. Run launch from the project's folder."
-        ) from None
-    return os.fsdecode(result.stdout) if result.returncode == 0 else None
 
 
 def _project_files(root: Path) -> Iterator[Path]:
     """Tracked and untracked, and not ignored. A folder that is no repository has its .gitignore files read too."""
     never = [f"--exclude={name}" for name in _NEVER]
     listing = ["ls-files", "-z", "--cached", "--others", "--exclude-standard", *never]
-    names = _git(root, *listing) if (root / ".git").exists() else None
+    names = try_git(root, *listing) if (root / ".git").exists() else None
     if names is None:
         with tempfile.TemporaryDirectory() as empty:
-            _git(root, "init", "--quiet", "--bare", empty)
-            names = _git(root, f"--git-dir={empty}", "--work-tree=.", *listing)
+            try_git(root, "init", "--quiet", "--bare", empty)
+            names = try_git(root, f"--git-dir={empty}", "--work-tree=.", *listing)
     if names is None:
         raise LaunchError(f"git cannot list the files of {root}. Run `git ls-files` there to see why.")
     for path in (root / name for name in dict.fromkeys(filter(None, names.split("\0")))):

@@ -21,12 +21,12 @@ def project(workspace, monkeypatch):
     return workspace.path / "project"
 
 
-def taken(project, *command, inputs=(), shares_files=True):
+def taken(project, *command, inputs=(), shares_files=True, notify=pytest.fail):
     run, task = (
         Run.reserve(Home(project / "state")),
         Task(id="a", step="a", command=command, files=tuple(str(project / name) for name in inputs)),
     )
-    made = snapshot.take_snapshot(run, [task], shares_files=shares_files)
+    made = snapshot.take_snapshot(run, [task], shares_files=shares_files, notify=notify)
     run.publish(
         RunRecord(name="", spec="", directory=str(project), backend="", created=0, tasks=(task,), snapshot=made)
     )
@@ -34,7 +34,8 @@ def taken(project, *command, inputs=(), shares_files=True):
 
 
 def listing(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
+    return sorted(str(path) for path in paths if ".git" not in path.parts)
 
 
 @pytest.mark.parametrize("is_repository", [False, True])
@@ -90,3 +91,69 @@ def test_too_much_code_is_refused_with_the_largest_file(project, monkeypatch):
     (project / "large").write_bytes(bytes(3 * 2**20))
     with pytest.raises(LaunchError, match=r"largest file is .*/large\. Put data in \.gitignore"):
         taken(project, "true")
+
+
+@pytest.mark.parametrize("marker", [".venv/pyvenv.cfg", "env/pyvenv.cfg", "src/env/envs/default/conda-meta/history"])
+def test_an_environment_is_linked_where_files_are_shared_and_warned_of_elsewhere(workspace, project, marker):
+    workspace.write(f"project/{marker}", "")
+    name = marker.removesuffix("/pyvenv.cfg").removesuffix("/conda-meta/history")
+    workspace.write("project/run.sh", "#!/usr/bin/env bash\nbash src/inner.sh\n")
+    workspace.write("project/src/inner.sh", f'# Set up\n. "$ROOT/{name}/bin/activate"\n')
+    assert (taken(project, "true").directory / name).resolve() == project / name
+    said = []
+    assert not (taken(project, "./run.sh", shares_files=False, notify=said.append).directory / name).exists()
+    assert len(said) == 1 and f"uses the environment {name}," in said[0]
+    workspace.write("project/src/inner.sh", f"# source {name}/bin/activate\nenv A=1 python train.py\n")
+    taken(project, "./run.sh", shares_files=False)
+
+
+@pytest.mark.parametrize("line", ["source src/keys.bin", 'true && . "$(dirname "$0")/keys.bin"; true'])
+def test_an_ignored_file_that_is_sourced_is_linked_or_warned_of(workspace, project, line):
+    workspace.write("project/src/keys.bin", "A=1")
+    workspace.write("project/src/job.sh", line)
+    assert (taken(project, "bash", "src/job.sh").directory / "src/keys.bin").read_text() == "A=1"
+    said = []
+    taken(project, "bash", "src/job.sh", shares_files=False, notify=said.append)
+    assert len(said) == 1 and "sources src/keys.bin" in said[0]
+    taken(project, "bash", "src/job.sh", inputs=["src/keys.bin"], shares_files=False)
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=a", "-c", "user.email=a@example.org", "-c", "protocol.file.allow=always"]
+    return subprocess.check_output(["git", *identity, *arguments], cwd=folder, text=True)
+
+
+@pytest.mark.parametrize("shares_files", [False, True])
+@pytest.mark.parametrize("state", ["clean", "dirty", "detached", "shallow", "work tree", "submodule", "split index"])
+def test_git_in_the_copy_says_what_it_said_at_submit(workspace, project, monkeypatch, state, shares_files):
+    (project / "link").symlink_to("../beside")
+    workspace.write("project/env/pyvenv.cfg", "")
+    for folder in (project.parent / "beside", project):
+        git(folder, "init", "-q")
+        git(folder, "add", ".")
+        git(folder, "commit", "-qm", "first")
+    git(project, "tag", "-am", "one", "v1")
+    if state == "submodule":
+        git(project, "submodule", "add", "-q", "../beside", "library")
+    workspace.write("project/src/code.py", "second")
+    git(project, "commit", "-qam", "second")
+    if state in ("shallow", "work tree"):
+        making = ["clone", "-q", "--depth=1", project.as_uri()] if state == "shallow" else ["worktree", "add", "-q"]
+        git(project, *making, "../other")
+        monkeypatch.chdir(project := project.parent / "other")
+    if state == "detached":
+        git(project, "checkout", "-q", "--detach", "v1")
+    if state == "split index":
+        git(project, "update-index", "--split-index")
+    if state != "clean":
+        for name in ("src/code.py", "staged", "untracked", *["library/text"] * (state == "submodule")):
+            (project / name).write_text("edited")
+        git(project, "add", "staged")
+        (project / ".gitignore").write_text("*.bin\nenv/\nstate/\n")
+    questions = ("rev-parse HEAD", "describe --always --dirty", "diff", "diff HEAD", "status -s", "log --oneline")
+    before = [git(project, *question.split()) for question in (*questions, "branch --show-current")]
+    copy = taken(project, "true", shares_files=shares_files).directory
+    git(project, "commit", "-qa", "--amend", "-m", "later")
+    git(project, "reflog", "expire", "--expire=now", "--all")
+    git(project, "gc", "-q", "--prune=now")
+    assert [git(copy, *question.split()) for question in (*questions, "branch --show-current")] == before

@@ -95,19 +95,26 @@ def check_before_submitting(job: PlannedJob, notify: Notify) -> dict[str, float]
         notify(f"warning: {line}")
     for reason in dict.fromkeys(each.reason for each in verdicts.values() if each.is_ok and each.basis == "estimate"):
         notify(f"note: the check is {reason}")
-    for task_id, verdict in verdicts.items():
+    # On a remote backend, the lanes were compared with their host memory when their requests were worked out.
+    for task_id, verdict in () if job.backend.is_remote else verdicts.items():
         for warning in verdict.warnings:
             notify(f"warning: {task_id}: {warning}")
     return {task_id: verdict.flops for task_id, verdict in verdicts.items() if verdict.flops}
 
 
 def _check_job(job: PlannedJob, notify: Notify, *, advises: bool) -> CheckedJob:
+    to_run = [planned for planned in job.tasks if planned.hit is None]
+    return CheckedJob(job, check_tasks(job, to_run, notify, advises=advises))
+
+
+def check_tasks(job: PlannedJob, tasks: Sequence[PlannedTask], notify: Notify, *, advises: bool) -> dict[str, Verdict]:
+    """The verdicts on some of the job's tasks, by id."""
+
     def announce(count: int) -> None:
         notify(f"Compiling {count} task{'s' * (count != 1)}{f' for {job.gpu}' if job.gpu else ''} to check the job")
 
     checker = Checker([planned.task for planned in job.tasks], job.backend, Home.find(), announce)
-    plans = {planned.task.id: planned.plan for planned in job.tasks if planned.hit is None}
-    return CheckedJob(job, checker.check(plans, advises=advises))
+    return checker.check({planned.task.id: planned.plan for planned in tasks}, advises=advises)
 
 
 def _cheapest_first(gpus: Sequence[GpuRequest], backend: Backend) -> list[GpuRequest]:

@@ -38,6 +38,7 @@ def plan(request: JobRequest, notify: Notify) -> PlannedJob:
     job = _plan_on_chosen_card(request, choose_backend(request.on), notify)
     for planned in job.tasks:
         raise_refusals(planned.plan, f"step {planned.task.step}")
+    job = _sized(job, notify, compares=True)
     for problem in job.unavailable:
         notify(f"note: `launch run` would refuse: {problem}")
     for line in notes_and_warnings(job.tasks, job.backend):
@@ -68,6 +69,7 @@ def submit(
         require_runnable(job.tasks, backend)
         if max_cost is not None:
             require_prices(job.tasks, backend.prices)
+        job = _sized(job, notify, compares=check is not False)
         record = _new_record(request, job, max_cost)
         has_lanes_on_cards = any(each.task.lane and each.plan.target.on_gpu and not each.hit for each in job.tasks)
         if check or (check is None and backend.is_remote and has_lanes_on_cards):
@@ -141,6 +143,14 @@ def _plan_on_chosen_card(request: JobRequest, backend: Backend, notify: Notify) 
     for warning in job.warnings:
         notify(f"warning: {warning}")
     return job
+
+
+def _sized(job: PlannedJob, notify: Notify, *, compares: bool) -> PlannedJob:
+    if not job.backend.is_remote:
+        return job
+    from .sizing import size_lanes
+
+    return size_lanes(job, notify, compares=compares)
 
 
 def _snapshot(run: Run, tasks: Sequence[Task], code: Code, backend: Backend, notify: Notify) -> Snapshot:

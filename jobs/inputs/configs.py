@@ -12,6 +12,9 @@ from launcher.lane import LaneError
 
 from .hub_assets import remembered
 
+# These keep the text model's keys under `text_config`. In any other config, transformers ignores that key.
+_WRAPPERS = ("gemma3", "gemma4", "muse_glimmer", "qwen3_5", "qwen3_5_moe")
+
 
 @dataclass(frozen=True)
 class Config:
@@ -46,7 +49,7 @@ def resolve_config(path: Path) -> Config:
     """Importing transformers takes a second or more, so its answer is kept by the file's content."""
     question = ["config", 1, version("transformers"), path.read_bytes().hex()]
     whole = remembered(question, lambda: _read_with_transformers(path))
-    text = whole.get("text_config") or whole
+    text = whole["text_config"] if whole["model_type"] in _WRAPPERS else whole
     tied = bool(whole.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
     return Config(path, whole["model_type"], text | {"tie_word_embeddings": tied})
 

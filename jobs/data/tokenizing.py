@@ -156,7 +156,6 @@ class RowReader:
             case Tokens(ids, start):
                 yield Row(ids[: self._tokens], start)
             case Chat() as chat:
-                chat = self._encoder.fitted(chat)
                 row = self._chat(chat)
                 if is_first_pass:
                     self._chats += 1

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from lalamo import ChatCodec
 
@@ -24,24 +23,6 @@ class ChatEncoder:
         config = codec.config
         self._codec, self._declared_stop_ids = codec, stop_ids
         self.template = load_template(config.prompt_template, config.bos_token, config.eos_token)
-
-    def fitted(self, chat: Chat) -> Chat:
-        """The chat with its content parts joined, unless the template reads parts. Many would print the Python list."""
-        if not any(isinstance(message.get("content"), list) for message in chat.messages):
-            return chat
-
-        def with_parts_as(content: Any) -> str | None:
-            messages = [m | {"content": content} if isinstance(m.get("content"), list) else m for m in chat.messages]
-            return self._text_or_none(replace(chat, messages=tuple(messages)))
-
-        joined = replace(chat, messages=tuple(map(_with_parts_joined, chat.messages)))
-        from_parts = with_parts_as([{"type": "text", "text": MARKER}])
-        if from_parts is None or with_parts_as(MARKER) not in (None, from_parts):
-            return joined
-        # Some templates read only the first part.
-        texts = [part["text"] for m in chat.messages if isinstance(m.get("content"), list) for part in m["content"]]
-        whole = self._text(chat)
-        return chat if all(text.strip() in whole for text in texts) else joined
 
     def encode(self, chat: Chat) -> tuple[list[int], int]:
         """The ids, through the answer's end-of-turn token, and the index at which the answer begins."""
@@ -124,14 +105,6 @@ def _answered(chat: Chat, answer: Message) -> Chat:
 
 def _without(message: Message, key: str) -> Message:
     return {name: value for name, value in message.items() if name != key}
-
-
-def _with_parts_joined(message: Message) -> Message:
-    if not isinstance(parts := message.get("content"), list):
-        return message
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        raise ChatRefused("it has a content part that is not text. Remove that part.")
-    return message | {"content": "".join(part["text"] for part in parts)}
 
 
 def _shared_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -131,12 +131,11 @@ def test_an_answer_may_quote_a_stop_token(folder, rows):
     assert_answer(rows({"messages": chat})[0], expected, chat, chat[1]["content"])
 
 
-@pytest.mark.parametrize(("template", "answer"), [("turns", "abird"), ("tools", "a bird")])
-def test_content_parts_are_joined_only_for_a_template_that_cannot_read_them(folder, rows, template, answer):
-    expected = oracle(write_tokenizer(folder, template=TEMPLATES[template]))
-    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "bird"}]
+def test_content_parts_reach_the_template_joined(folder, rows):
+    expected = oracle(write_tokenizer(folder))
+    parts = [{"type": "text", "text": "a "}, {"type": "text", "text": "bird"}]
     (row,) = rows({"messages": [USER, ANSWER | {"content": parts}]})
-    assert_answer(row, expected, [USER, ANSWER | {"content": answer}], answer)
+    assert_answer(row, expected, [USER, ANSWER | {"content": "a bird"}], "a bird")
 
 
 def test_what_the_template_ignores_is_counted_or_refused(folder, rows):

@@ -11,6 +11,11 @@ from launcher.lane import LaneError, Origin
 from .models import ModelSource, model_folder, original_config, original_model
 from .remembered import ask_child
 
+# One layer's part of lalamo's config.json.
+type LayerConfig = dict[str, Any]
+
+_FLOAT_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
 
 @dataclass(frozen=True)
 class Shapes:
@@ -19,6 +24,9 @@ class Shapes:
     # The number of all the model's arrays, and of the values in those that are not in `matrices`.
     arrays: int
     other_values: int
+    # The names of the float arrays that are not in `matrices`.
+    other_arrays: list[str]
+    layers: list[LayerConfig]
 
 
 def planned_shapes(model: ModelSource, origin: Origin, key: str) -> Shapes | None:
@@ -37,13 +45,20 @@ def _shapes(source: str, config: str) -> Shapes:
 
 
 def value_bytes(model: ModelSource, origin: Origin) -> int:
-    """The size of one weight as it is stored, going by the files where they are here, and else by the config."""
+    """The size of one weight as it is stored."""
+    return 4 if stored_dtype(model, origin) == "float32" else 2
+
+
+def stored_dtype(model: ModelSource, origin: Origin) -> str:
+    """That of the model's matrices, going by the files where they are here, and else by the config."""
     source = original_model(model, origin)
     if isinstance(source, Path) and (path := min(model_folder(source).glob("*.safetensors"), default=None)):
         from safetensors import safe_open  # The base install lacks it: see the note in models.py.
 
         with safe_open(path, "numpy") as file:
             tensors = map(file.get_slice, file.keys())
-            return 4 if {each.get_dtype() for each in tensors if len(each.get_shape()) > 1} == {"F32"} else 2
+            found = {each.get_dtype() for each in tensors if len(each.get_shape()) > 1}
+        # A 16-bit model may have a few float32 arrays, such as its convolutions.
+        return next((name for code, name in _FLOAT_NAMES.items() if code in found), "bfloat16")
     config = original_config(model, origin)
-    return 4 if config.get("dtype", config.get("torch_dtype")) == "float32" else 2
+    return str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")

@@ -6,6 +6,7 @@ import tomllib
 
 import pytest
 from manual import follow, sections
+from random_model import TINY, write_random_model
 from workspaces import ROOT, by_id, doc_examples, states
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -126,7 +127,9 @@ def test_the_quality_protocol_plans(workspace, tiny_folder):
 
 
 @pytest.mark.parametrize("name", ["llama-1b", "qwen3-8b"])
-def test_the_full_size_examples_plan(workspace, tiny_folder, name):
+def test_the_full_size_examples_plan(workspace, name):
+    # Its one head has a size that uzu takes.
+    tiny_folder = write_random_model(workspace.path / "model", **TINY | {"heads": 1, "groups": 1})
     workspace.env["HF_TOKEN"] = "unused"
     here = [
         f"vars.model={tiny_folder}",

@@ -6,9 +6,10 @@ from launcher.lane import Display, LaneError, Origin, halvings
 
 from ...formats import spare_bytes
 from ...inputs.models import pin_model
-from ...inputs.shapes import planned_shapes, value_bytes
+from ...inputs.shapes import planned_shapes, stored_dtype, value_bytes
 from ..shared import builtin_lane
-from .layer_formats import check_sketch, check_uzu, format_options
+from . import uzu
+from .layer_formats import check_sketch, format_options
 from .layer_names import check_patterns
 from .settings import Settings
 
@@ -36,7 +37,11 @@ def check(settings: Settings, origin: Origin) -> None:
     matrices = shapes.matrices
     check_patterns(settings.layers, [name for name in matrices if not name.startswith("embedding.")])
     options = {name: format_options(settings, name, *shape[-2:]) for name, shape in matrices.items()}
-    check_uzu(settings, {name: each[-1] for name, each in options.items()})
+    if settings.for_uzu:
+        # lalamo keeps the model's dtype, except in the arrays that both it and uzu want in float32.
+        names = (name for name in (*matrices, *shapes.other_arrays) if uzu.needed_dtype(name) != "float32")
+        dtypes = dict.fromkeys(names, stored_dtype(settings.model, origin))
+        uzu.refuse(uzu.problems({name: each[-1] for name, each in options.items()}, shapes.layers, dtypes))
     if settings.size_mib is not None:
         width = value_bytes(settings.model, origin)
         smallest = sum(min(each.stored_bytes(matrices[name], width) for each in options[name]) for name in matrices)

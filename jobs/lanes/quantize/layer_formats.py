@@ -59,22 +59,6 @@ def check_shape(name: str, outputs: int | None, inputs: int, format: NumberForma
         )
 
 
-def uzu_problems(formats: Mapping[str, NumberFormat]) -> list[str]:
-    """The reasons why the uzu engine could not load these matrices, each with the first layer that it applies to."""
-    problems: dict[str, str] = {}
-    for name, format in formats.items():
-        if format.bits == 8 and not format.symmetric:
-            problems.setdefault("has zero points at 8 bits: make it symmetric", name)
-        if format.bits != UNQUANTIZED and ".experts." in name:
-            problems.setdefault("holds quantized experts: give `*.experts.*` 16 bits", name)
-    return [f"{name} {problem}" for problem, name in problems.items()]
-
-
-def check_uzu(settings: Settings, formats: dict[str, NumberFormat]) -> None:
-    if settings.for_uzu and (problems := uzu_problems(formats)):
-        raise LaneError(f"uzu cannot take this model. {'. '.join(problems)}.", key="for_uzu")
-
-
 def check_sketch(settings: Settings, kind: str | None) -> None:
     """Refuses settings that need gradients if the sketch is of the `kind` that has none."""
     for key, needs_gradients in (("method", settings.method == "yaqa"), ("size_mib", settings.size_mib is not None)):

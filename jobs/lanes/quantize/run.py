@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 from lalamo.modules import Decoder
 
 from launcher.lane import Context, Metrics, Rehearsal
@@ -12,6 +13,7 @@ from launcher.lane import Context, Metrics, Rehearsal
 from ...formats import FORMAT_KEYS, UNQUANTIZED
 from ...model.layers import Matrices, embedding_layers, layer_name, layout_of, linear_layers, with_layers
 from ...model.loading import load_model, publish_model, rehearsed_model, size_mib
+from ...model.shapes import layer_configs, other_dtypes
 from ...outputs.files import remove_unfinished
 from ...quant.allotment import FormatOptions, allot, stored_bytes
 from ...quant.batching import Formats, quantize_matrices, rehearse_rounding
@@ -20,7 +22,8 @@ from ...quant.quantizer import Method
 from ...runtime.compiled import rehearsing, size_bytes
 from ...sketch.facts import output_damping, rehearsed_sketch, sketch_kind
 from ...sketch.store import Sketch, load_sketch_of
-from .layer_formats import check_sketch, check_uzu, format_options, uzu_problems
+from . import uzu
+from .layer_formats import check_sketch, format_options
 from .layer_names import check_patterns
 from .settings import Settings
 
@@ -45,8 +48,14 @@ def layer_options(
     options = {
         path: format_options(settings, layer_name(path), *matrix.shape[-2:]) for path, matrix in matrices.items()
     }
-    check_uzu(settings, {layer_name(path): each[-1] for path, each in options.items()})
     return matrices, options
+
+
+def _uzu_problems(decoder: Decoder, matrices: Matrices, formats: Formats) -> list[str]:
+    dtypes = {layer_name(path): np.dtype(matrix.dtype).name for path, matrix in matrices.items()} | other_dtypes(
+        decoder
+    )
+    return uzu.problems({layer_name(path): format for path, format in formats.items()}, layer_configs(decoder), dtypes)
 
 
 def _rounding(settings: Settings, sketch: Sketch, context: Context) -> tuple[Sketch, Method]:
@@ -66,6 +75,9 @@ def run(settings: Settings, context: Context) -> Metrics:
     sketch = load_sketch_of(matrices, settings.sketch)
     if settings.size_mib is not None:
         formats = allot(model.decoder, matrices, options, sketch, settings.size_mib)
+    uzu_problems = _uzu_problems(model.decoder, matrices, formats)
+    if settings.for_uzu:
+        uzu.refuse(uzu_problems)
     sketch, method = _rounding(settings, sketch, context)
 
     formats = {path: format for path, format in formats.items() if format.bits != UNQUANTIZED}
@@ -78,10 +90,12 @@ def run(settings: Settings, context: Context) -> Metrics:
     listing = {name: {key: getattr(format, key) for key in FORMAT_KEYS} for name, format in named.items()}
     (context.output / "layers.json").write_text(json.dumps(listing, indent=2))
     remove_unfinished(context.output)
-    for problem in (problems := uzu_problems(named)):
+    for problem in uzu_problems:
         print(f"not for uzu: {problem}")
-    uzu = "no" if problems else "yes"
-    return {"method": str(settings.method), "layers": len(layers), "size_mib": size_mib(folder), "uzu": uzu}
+    if not uzu_problems and (doubt := uzu.format_doubt()):
+        (context.warn if settings.for_uzu else print)(doubt)
+    verdict = uzu.metric(uzu_problems)
+    return {"method": str(settings.method), "layers": len(layers), "size_mib": size_mib(folder), "uzu": verdict}
 
 
 def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:

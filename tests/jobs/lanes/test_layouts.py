@@ -15,6 +15,9 @@ from launcher.child.rehearsal import MeasuringRehearsal
 from launcher.lane import Context, LaneError
 from launcher.plugins import load_lane
 from launcher_jobs.data.dataset import Dataset
+from launcher_jobs.lanes.quantize.uzu import needed_dtype
+from launcher_jobs.model.loading import load_model
+from launcher_jobs.model.shapes import other_dtypes
 from launcher_jobs.runtime.mesh import on_host
 from launcher_jobs.sketch.store import load_sketch
 from launcher_jobs.sketch.symmetric import trace
@@ -121,7 +124,9 @@ def test_every_lane(run_lane, model, texts, tmp_path, layout):
         lane.rehearse(lane.prepare(lane.settings(**given)), rehearsal)
         assert rehearsal.peak_bytes > (original / "model/model.safetensors").stat().st_size / 4 and rehearsal.flops
 
-    assert stored["uzu"] == ("no" if layout == "experts" else "yes")
+    # These models' heads are too small for uzu. lalamo stores each of their arrays in the dtype that uzu wants.
+    dtypes = other_dtypes(load_model(quantized).decoder)
+    assert stored["uzu"] == "no" and dtypes == {name: needed_dtype(name) for name in dtypes}
     if layout == "experts":
         names = json.loads((quantized / "layers.json").read_text())
         assert "layers.1.mlp.experts.up_projection" in names and not any("router" in name for name in names)

@@ -79,9 +79,9 @@ def test_a_quantized_embedding_is_stored_once_and_lalamo_runs_it(run_lane, model
     )
     alone = {"model": original, "layers": (LayerOverride(match="*", bits=16),)}
     eight, four = (run_lane("quantize", **alone, embedding_bits=bits)[0] for bits in (8, 4))
-    shaped, metrics = run_lane("quantize", **alone, embedding_bits=4, sketch=sketch)
+    shaped, _ = run_lane("quantize", **alone, embedding_bits=4, sketch=sketch)
     tables = [array.shape for name, array in arrays(shaped).items() if "embedding" in name and name.endswith("weights")]
-    assert tables == [(384, 32)] * (1 if tied else 2) and metrics["uzu"] == "yes"
+    assert tables == [(384, 32)] * (1 if tied else 2)
     assert 0 < 50 * kl(eight, original) < kl(shaped, original) < kl(four, original)
     tokens = np.reshape(model.token_codec.encode_text((texts / "test.txt").read_text())[:1024], (32, 32))
     assert stock_kl(original, shaped, tokens) == pytest.approx(kl(shaped, original), rel=1e-3)

@@ -1,7 +1,5 @@
 """The `quantize` lane: methods, formats by layer, the embedding, a size to meet, and resuming."""
 
-import json
-import shutil
 import signal
 from unittest import mock
 
@@ -65,10 +63,8 @@ def test_formats_by_pattern(run_lane, imported):
     assert (metrics["layers"], metrics["uzu"]) == (6, "no")
     with pytest.raises(LaneError, match=r"layers\.1\.mlp\.down_projection has zero points at 8 bits"):
         run_lane("quantize", model=imported, layers=choices, for_uzu=True)
-    with pytest.raises(
-        LaneError, match=r"'q_proj' matches no layer\. This model has layers\.N\.mixer\.qkvg_projection"
-    ):
-        run_lane("quantize", model=imported, layers=(LayerOverride(match="q_proj", bits=8),))
+    with pytest.raises(LaneError, match=r"'query' matches no layer\. This model has layers\.N\.mixer\.qkvg_projection"):
+        run_lane("quantize", model=imported, layers=(LayerOverride(match="query", bits=8),))
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -151,9 +147,8 @@ def test_the_sketch_of_another_model_is_refused(run_lane, sketch, tmp_path):
         (["bits=8", "symmetric=false", "for_uzu=true"], "for_uzu: uzu cannot take this model"),
     ],
 )
-def test_a_format_that_cannot_work_is_refused_before_calibration(workspace, tiny_folder, changes, message):
-    config = shutil.copytree(tiny_folder, workspace.path / "wide") / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"hidden_size": 576}))
+def test_a_format_that_cannot_work_is_refused_before_calibration(workspace, changes, message):
+    write_random_model(workspace.path / "wide", **TINY | {"hidden": 576})
     changes = [f"steps.quantize.with.{change}" for change in changes]
     assert message in workspace.launch("run", CONFIGS / "yaqa.yaml", "vars.model=wide", *changes, status=2).stderr
     assert not list(workspace.path.glob(".launch/runs/*"))

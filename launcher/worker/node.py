@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from ..base.errors import LaunchError, Refusal
@@ -44,6 +45,19 @@ def rendezvous(node: Shard, devices: int, address: str, port: str) -> dict[str, 
     }
 
 
+def past_proxies(address: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """Exempts the coordinator from any proxy. JAX reaches it with gRPC, which would send that to `https_proxy` too."""
+    if not any(name.lower().endswith("_proxy") for name in environment):
+        return {}
+    usual = environment.get("no_proxy") or environment.get("NO_PROXY", "")
+    lists = {name: environment.get(name) or usual for name in ("no_proxy", "NO_PROXY", "no_grpc_proxy")}
+    # Most programs read a star as "every host" only when it stands alone.
+    return {
+        name: hosts if hosts == "*" and name != "no_grpc_proxy" else f"{hosts},{address}".lstrip(",")
+        for name, hosts in lists.items()
+    }
+
+
 def main(home: str, run_id: str, task_id: str, folder: str, address: str, port: str) -> int:
     parent, run = Parent(), Run.at(home, run_id)
     signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
@@ -56,6 +70,7 @@ def main(home: str, run_id: str, task_id: str, folder: str, address: str, port: 
     invocation = build_invocation(run, task, plan, Path(folder), status.attempts, node)
     variables = rendezvous(node, plan.target.device_count, address, port)
     invocation.env.update({name: value for name, value in variables.items() if name not in task.options.env})
+    invocation.env.update(past_proxies(address, invocation.env))
     child = start_child(invocation, sys.stdout.fileno())
     while child.pid not in parent.exited and parent.stop_signal is None:
         parent.wait(None)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...spec.schema import Resources, Task
 from .cluster import Placement
+from .options import merge_options
 from .settings import Settings
 
 # Added to a job's time, for the worker to start and to record a result.
@@ -75,11 +76,18 @@ def parameters(
     resources, longest = array.resources, longest_seconds(placement, settings)
     warning = math.ceil(min(resources.grace.seconds + 10, longest / 2, 65535))
     wanted = resources.time.seconds + warning + _MARGIN_SECONDS + _EARLY_SECONDS if resources.time else math.inf
-    seconds = min(wanted, longest if resources.time or settings.max_time else math.inf)
-    constraints = list(filter(None, [placement.constraint, settings.sbatch.get("constraint")]))
+    options = placement.options or merge_options(resources, settings)
+    wanted = options.seconds or wanted
+    seconds = min(wanted, longest if resources.time or options.seconds or settings.max_time else math.inf)
+    given = {
+        **options.values,
+        "gres": ",".join(filter(None, [placement.gres, options.get("gres")])),
+        "constraint": placement.constraint or options.get("constraint"),
+        "exclude": placement.exclude or options.get("exclude"),
+    }
+    after = ",".join(filter(None, [after, given.pop("dependency", None)])) or None
     extra: dict[str, object] = {
-        **{name.lstrip("-"): value == "true" or value for name, value in settings.sbatch.items() if value != "false"},
-        **({"constraint": "&".join(constraints)} if constraints else {}),
+        **{name: value == "true" or value for name, value in given.items() if value and value != "false"},
         "chdir": str(folder / "slurm"),
         "export": "ALL",
         "requeue": True,
@@ -92,13 +100,8 @@ def parameters(
         "job_name": job_name(folder.name),
         "comment": array.tasks[0].step,
         "partition": placement.partition,
-        "account": settings.account,
-        "qos": settings.qos,
-        "gres": placement.gres,
         "nodes": resources.nodes,
         "ntasks_per_node": 1,
-        "cpus_per_task": resources.cpus,
-        "mem": resources.memory and f"{resources.memory.mib}M",
         "time": None if seconds == math.inf else math.ceil(seconds / 60),
         "dependency": after,
         "array_parallelism": array.at_a_time,

@@ -73,9 +73,11 @@ class SlurmBackend(Backend):
             placement = self._place(resources)
             if resources.time and resources.time.seconds > (longest := longest_seconds(placement, self.settings)):
                 return [
+                    *placement.notes,
                     f"a task may take {resources.time}, and a job in {placement.partition} {longest:.0f}s. "
-                    "It continues in further jobs for as long as it saves its work."
+                    "It continues in further jobs for as long as it saves its work.",
                 ]
+            return placement.notes
         return []
 
     def requests(self, tasks: Sequence[Task]) -> dict[str, str]:

@@ -6,14 +6,13 @@ import shutil
 from ...base.errors import Refusal
 from ...base.programs import ProbeError, ask
 from ...hardware.probes.masks import HIP_MASKS, MASKS
+from .variables import OPTION_OF
 
 TIMEOUT_SECONDS = 60
 
 # What an allocation leaves in the environment, and would pass on to a job that is submitted from inside it.
 _OF_AN_ALLOCATION = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_", "SUBMITIT_", "GPU_DEVICE_ORDINAL")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-# These would override options that our script depends on. The user's other SBATCH_ variables are kept.
-_OURS = ("SBATCH_JOB_NAME", "SBATCH_EXPORT", "SBATCH_SIGNAL", "SBATCH_NO_REQUEUE", "SBATCH_ARRAY_INX", "SBATCH_WAIT")
 # These would filter or reshape what Slurm's programs print.
 _OUTPUT_OPTIONS = ("SQUEUE_", "SINFO_", "SCANCEL_")
 
@@ -23,7 +22,8 @@ class SlurmError(Refusal):
 
 
 def submit_environment() -> dict[str, str]:
-    dropped = (*MASKS.values(), *HIP_MASKS, *_OURS)
+    """Without the variables that sbatch reads as options. Those that count are in the script."""
+    dropped = (*MASKS.values(), *HIP_MASKS, *OPTION_OF)
     return {
         name: value
         for name, value in os.environ.items()

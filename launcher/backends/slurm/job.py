@@ -16,6 +16,7 @@ from ...worker.lease import Lease, LeasedRun, Superseded
 from ...worker.worker import Worker
 from ..claims import held
 from .commands import SlurmError, slurm
+from .options import srun_command
 from .records import Records
 from .submit import ids_of_batch
 from .waves import queue_next_wave
@@ -74,9 +75,7 @@ def _work(run: LeasedRun, task_id: str, number: int) -> TaskStatus:
     resources = run.tasks[task_id].options.resources
     allocation = Allocation(is_remote=True)
     if resources.nodes > 1:
-        each = (f"--ntasks={resources.nodes}", "--ntasks-per-node=1", f"--cpus-per-task={resources.cpus or 1}")
-        srun = ("srun", *each, "--kill-on-bad-exit=1", "--label", "--export=ALL")
-        allocation = replace(allocation, on_each_node=srun, address=_own_address())
+        allocation = replace(allocation, on_each_node=srun_command(resources.nodes), address=_own_address())
     status = Worker(run, task_id, allocation).work()
     if status.state == State.PENDING:
         try:

@@ -13,9 +13,9 @@ class Settings:
     qos: str | None = None
     # Shell lines that run before the worker.
     setup: tuple[str, ...] = ()
-    # Further options of sbatch, by their long names. `true` gives one that takes no value.
+    # Further options of sbatch, by their long names. `true` gives one that takes no value, and `false` leaves it out.
     sbatch: dict[str, str] = field(default_factory=dict)
-    # By partition, the card that it has, where neither its GRES nor its features say.
+    # The card by partition, host list, feature or GRES type, where the cluster's own names do not say.
     cards: dict[str, str] = field(default_factory=dict)
     max_time: Duration | None = None
     max_parallel: int = setting("tasks of one step at a time", 256, minimum=1)

@@ -1,4 +1,4 @@
-"""The Slurm backend: reading a cluster, and jobs under real daemons."""
+"""The Slurm backend: jobs under real daemons."""
 
 import json
 import os
@@ -11,110 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sites import CHECKPOINTING, shell
 from slurm_cluster import running_cluster
-from workspaces import by_id, doc_examples, states, wait_until
+from workspaces import by_id, states, wait_until
 
-from launcher.backends.slurm import commands
 from launcher.backends.slurm.arrays import dependency, make_arrays
-from launcher.backends.slurm.cluster import parse_gres, place, read_nodes
-from launcher.backends.slurm.settings import Settings
-from launcher.base.errors import Refusal
-from launcher.base.typed import structure
 from launcher.lane import Shard
-from launcher.spec.schema import Resources, Task
+from launcher.spec.schema import Task
 from launcher.worker.node import rendezvous
-
-SINFO = """
-c1|cpu*|up|(null)|(null)|1-00:00:00|64|256000
-g1|gpu|up|gpu:nvidia_h100_80gb_hbm3:4(S:0-1),tmp:844G|ib|4:00:00|64|512000
-g1|long|up|gpu:nvidia_h100_80gb_hbm3:4(S:0-1),tmp:844G|ib|infinite|64|512000
-g2|gpu|up|gpu:nvidia_h100_80gb_hbm3_3g.40gb:4(S:2-3)|ib|4:00:00|64|512000
-g3|gpu|up|gpu:a100:4|a100-40g,ib|4:00:00|32|256000
-g4|gpu|up|gpu:a100:4|ib,a100-80g|4:00:00|32|256000
-g5|gpu|up|gpu:2|ib,v100|4:00:00|16|1
-g6|old|up|gpu:8(S:0-3)|(null)|4:00:00|16|64000
-g7|gpu|up|gpu:nvidia_l40:2(S:0)|(null)|4:00:00|16|64000
-g8|closed|inact|gpu:b200:8|(null)|4:00:00|16|64000
-"""
-
-
-@pytest.mark.parametrize(
-    ("text", "found"),
-    [
-        ("(null)", {}),
-        ("gpu:8(S:0-3)", {"": 8}),
-        ("gpu:A100:8(S:0-1),tmp:844G", {"A100": 8}),
-        ("gpu:tesla:2(IDX:0,4-5),gpu:kepler:0(IDX:N/A)", {"tesla": 2}),
-        ("gres/gpu:v100-32g=2", {"v100-32g": 2}),
-        ("gpu_mem:80G,shard:gpu:4,mps:100", {}),
-    ],
-)
-def test_gres(text, found):
-    assert parse_gres(text) == found
-
-
-@given(
-    st.dictionaries(st.from_regex(r"[a-z][a-z0-9_.-]{0,12}", fullmatch=True), st.integers(1, 99)),
-    st.sampled_from(["", "(S:0,2-3)"]),
-)
-def test_gres_round_trips(gpus, sockets):
-    assert parse_gres(",".join(f"gpu:{kind}:{count}{sockets}" for kind, count in gpus.items())) == gpus
-
-
-@pytest.fixture
-def placed(workspace, monkeypatch):
-    workspace.fake_program("sinfo", f"cat <<'END'{SINFO}END")
-    monkeypatch.setenv("PATH", workspace.env["PATH"])
-
-    def placed(resources, **settings):
-        found = place(structure(Resources, resources), read_nodes(), structure(Settings, settings))
-        return found.partition, found.gres, found.constraint
-
-    return placed
-
-
-@pytest.mark.parametrize(
-    ("resources", "settings", "expected"),
-    [
-        ({}, {}, ("cpu", None, None)),
-        ({"gpu": "h100:2"}, {}, ("gpu", "gpu:nvidia_h100_80gb_hbm3:2", None)),
-        ({"gpu": "h100", "time": "5h"}, {}, ("long", "gpu:nvidia_h100_80gb_hbm3:1", None)),
-        ({"gpu": "h100"}, {"partition": ["long", "gpu"]}, ("long", "gpu:nvidia_h100_80gb_hbm3:1", None)),
-        ({"gpu": "h100-3g.40gb"}, {}, ("gpu", "gpu:nvidia_h100_80gb_hbm3_3g.40gb:1", None)),
-        ({"gpu": "a100-80gb"}, {}, ("gpu", "gpu:a100:1", "a100-80g")),
-        ({"gpu": "a100", "nodes": 2}, {}, ("gpu", "gpu:a100:1", None)),
-        ({"gpu": "v100", "memory": "32G"}, {}, ("gpu", "gpu:1", "v100")),
-        ({"gpu": "t4"}, {"cards": {"old": "t4"}}, ("old", "gpu:1", None)),
-        ({"gpu": "l40"}, {}, ("gpu", "gpu:nvidia_l40:1", None)),
-        ({"gpu": "any:8"}, {}, ("old", "gpu:8", None)),
-    ],
-)
-def test_finding_a_card(placed, resources, settings, expected):
-    assert placed(resources, **settings) == expected
-
-
-@pytest.mark.parametrize(
-    ("resources", "settings", "message"),
-    [
-        ({"gpu": "l40s", "cpu_fallback": True}, {}, "this cluster has nvidia_h100_80gb_hbm3:4 in gpu"),
-        ({"gpu": "b200"}, {}, "asks for b200"),
-        ({"gpu": "h100:8"}, {}, "asks for h100:8"),
-        ({"gpu": "t4"}, {}, "the site's `cards`"),
-        ({"gpu": "a100", "cpus": 33}, {}, "at most 32 CPUs"),
-        ({"gpu": "h100", "nodes": 2}, {}, "1 in one partition"),
-        ({"gpu": "h100"}, {"partition": "cpu"}, "have no GPUs"),
-        ({}, {"partition": "gpus"}, "Did you mean 'gpu'"),
-    ],
-)
-def test_what_the_cluster_lacks_is_refused(placed, resources, settings, message):
-    with pytest.raises(Refusal, match=message):
-        placed(resources, **settings)
-
-
-def test_a_silent_controller_is_given_up_on(placed, workspace, monkeypatch):
-    workspace.fake_program("sinfo", "exec sleep 60")
-    monkeypatch.setattr(commands, "TIMEOUT_SECONDS", 0.2)
-    with pytest.raises(Refusal, match="sinfo did not answer"):
-        placed({})
 
 
 @given(st.lists(st.sets(st.integers(0, 11), max_size=3), max_size=12), st.integers(1, 5))
@@ -168,10 +70,10 @@ def test_scheduler_calls_grow_with_arrays_and_not_with_tasks(slurm, workspace):
     with running_cluster(largest_array=400) as cluster:
         workspace.env |= cluster.env
         assert len(slurm.run(sweep(1000, a=shell("echo ${vars.n}")), "--detach")["tasks"]) == 1000
-        assert calls() == ["sbatch"] * 3 + ["scontrol", "sinfo", "squeue"]
+        assert calls() == ["sbatch"] * 3 + ["scontrol", "scontrol", "sinfo", "squeue"]
         assert sorted(cluster("squeue", "-h", "-o", "%K").split()) == ["0-199%10", "0-399%10", "0-399%10"]
         tasks = workspace.json("status")["tasks"]
-        assert calls().count("squeue") == 2 and len(calls()) == 7 and "is queued" in tasks[-1]["detail"]
+        assert calls().count("squeue") == 2 and len(calls()) == 8 and "is queued" in tasks[-1]["detail"]
         assert set(states(workspace.json("cancel")).values()) == {"cancelled"} and calls().count("scancel") == 1
         workspace.cancel_all()
 
@@ -310,11 +212,3 @@ def test_torchrun_takes_its_options_from_the_rendezvous(torch_python):
         [torch_python, "-c", script], env=rendezvous(Shard(1, 2), 4, "node7", "1234"), text=True
     )
     assert shown.split() == ["2", "1", "4", "node7", "1234"]
-
-
-def test_the_manuals_site_plans(placed, workspace):
-    workspace.fake_program("scontrol", "echo 'MaxArraySize = 1001'")
-    workspace.write("launch-site.yaml", doc_examples("slurm.md", "yaml")[0])
-    workspace.write("spec.yaml", json.dumps({"steps": {"a": shell("true")}}))
-    script = workspace.json("plan", "spec.yaml", "--on", "cluster", "--gpu", "h100")["tasks"][0]["request"]
-    assert "--gres=gpu:nvidia_h100_80gb_hbm3:1" in script and "module load" in script

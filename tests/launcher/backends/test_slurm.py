@@ -198,8 +198,9 @@ def test_ctrl_c_cancels_an_attached_run_and_a_dropped_connection_does_not(slurm,
 
 def test_a_run_of_cache_hits_queues_nothing_and_can_remake_a_removed_output(slurm, workspace):
     workspace.write("spec.yaml", json.dumps({"steps": {"a": shell("true", cache=True)}}))
-    workspace.launch("run", "spec.yaml")
+    # First, since the counters are scripts in the project, and so are part of the key.
     calls = count_calls(workspace)
+    workspace.launch("run", "spec.yaml")
     (task,) = workspace.json("run", "spec.yaml", "--on", "slurm")["tasks"]
     assert task["state"] == "cached" and "sbatch" not in calls()
     shutil.rmtree(task["output"])

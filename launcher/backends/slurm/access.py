@@ -46,11 +46,12 @@ class User:
         """The job's account and those above it, since a partition's lists cover sub-accounts. Empty if unknown."""
         defaults = () if self._given_account else _accounting("user", f"name={_own_name()}", "format=DefaultAccount")
         account = (self._given_account or next((row[0] for row in defaults), "")).lower()
-        rows = _accounting("associations", "format=Account,ParentName") if account else []
-        parents, lineage = {row[0]: row[-1] for row in rows if row[-1]}, []
+        lineage = []
         while account and account not in lineage:
             lineage.append(account)
-            account = parents.get(account, "")
+            # One account at a time, as a large cluster has many thousands of associations.
+            rows = _accounting("associations", f"account={account}", "format=Account,ParentName")
+            account = next((row[-1] for row in rows if row[0] == account and row[-1]), "")
         return lineage
 
     @cached_property

@@ -12,7 +12,9 @@ from .syntax import expand_hosts
 _MIG_PROFILE = re.compile(r"(?:\d+c\.)?\d+g\.\d+gb.*")
 # What a feature may say beside a card's name or size. With any other word it is about something else, as rack_a10 is.
 _ABOUT_A_CARD = re.compile(r"gpus?|sku|type|model|name|card|nvidia|tesla|amd|sxm\d?|pcie?|nvlink|hbm\d?e?|x\d")
-_SIZE = re.compile(r"(?P<tag>gpu(?:mem(?:ory)?|v?ram)?|vram|gmem)?(?P<word>mem|memory)?(?P<size>\d+)(?P<unit>gi?b?)?")
+_SIZE = re.compile(
+    r"(?P<tag>gpu(?:mem(?:ory)?|v?ram)?|vram|gmem|hbm)?(?P<word>mem|memory)?(?P<size>\d+)(?P<unit>gi?b?)?"
+)
 # Sizes are nominal: an L4 "of 24 GB" has 22.5 GiB.
 _SIZE_TOLERANCE = 0.12
 
@@ -54,10 +56,12 @@ def read_label(name: str, *, is_feature: bool = False) -> Label:
         if not run.isdecimal() and (cards := find_cards(run)):
             rest = words[:start] + words[start + length :]
             break
-    others = "".join(word for word in rest if not _ABOUT_A_CARD.fullmatch(word))
+    # The number goes last, so that 80gb_vram reads as vram_80gb does.
+    ordered = sorted(rest, key=lambda word: word[0].isdigit() or word in ("g", "gb"))
+    others = "".join(word for word in ordered if not _ABOUT_A_CARD.fullmatch(word))
     if not (size := _SIZE.fullmatch(others)):
         return Label() if is_feature and others else Label(cards)
-    is_of_a_gpu = bool(cards or size["tag"] or "gpu" in rest)
+    is_of_a_gpu = bool(cards or size["tag"] or {"gpu", "hbm"} & set(rest))
     if not is_of_a_gpu and (size["word"] or not size["unit"]):
         return Label()
     gigabytes = int(size["size"])

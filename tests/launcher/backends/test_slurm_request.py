@@ -152,6 +152,8 @@ DESCRIPTIONS = [
     ("gpu:4", "ib,a100,gpu{}"),
     ("gpu:4,tmp:9G", "GPU_GEN:AMP,GPU_SKU:A100_SXM4,GPU_MEM:{}GB"),
     ("gpu:A100:4", "vram{},rack_a10"),
+    ("gpu:a100:4", "gpu,hbm{}g"),
+    ("gpu:4", "GPU_TYPE=A100,{}GB_VRAM"),
     ("gpu:ampere:4", "gpu_a100-{}g"),
     ("gpu:4", "a100-{},mem80gb"),
     ("gpu:nvidia_a100-sxm4-{}gb:4", "(null)"),

@@ -235,6 +235,9 @@ class Lane[Settings]:
     check: Callable[[Settings, Origin], None] | None = None
     # Runs after `prepare`, to refuse a run that lacks something, such as weights. `launch check` skips it.
     require: Callable[[Settings], None] | None = None
+    # Runs in the `launch` process before a job is queued on a cluster, whose nodes may have no network. It downloads
+    # what `run` would, to where `run` will find it.
+    download: Callable[[Settings], None] | None = None
     # Goes through the lane's work as shapes, for `launch check` and for choosing the settings that are "auto".
     rehearse: Callable[[Settings, Rehearsal], None] | None = None
     # For each setting that changes memory but not the result, its values from the current one down to the one that

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from pathlib import Path, PurePath
 
 from launcher.lane import LaneError
 
 from .file_kinds import file_kind, is_about_the_data
+from .hub_assets import remembered
 from .models import HUB_TIMEOUT_SECONDS
 
 _HUB_DATA = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[^/\s]+))?(/(?P<files>.*))?")
@@ -34,18 +35,13 @@ def hub_files_left_out(source: str) -> list[Path]:
 @cache
 def _listing(source: str) -> tuple[str, list[str], list[str]]:
     """A hub data set's commit, selected files and left-out files. It is cached so that all steps get one commit."""
-    import huggingface_hub as hub  # The base install lacks it: see the note in models.py.
-
     match = _HUB_DATA.fullmatch(source)
     assert match is not None
-    try:
-        info = hub.HfApi().dataset_info(match["repo"], revision=match["revision"], timeout=HUB_TIMEOUT_SECONDS)
-    except Exception as error:  # The type of a network error depends on the hub client's version.
-        raise LaneError(
-            f"the hub does not give the data set {match['repo']} ({str(error).splitlines()[0]}). Check the spelling "
-            "and the network; for a gated or private one, set HF_TOKEN."
-        ) from None
-    every_name = sorted(file.rfilename for file in info.siblings or () if _may_be_data(PurePath(file.rfilename)))
+    ask = partial(_commit_and_files, match["repo"], match["revision"])
+    # A commit's files never change, so a node with no network can use the submitter's list.
+    is_pinned = re.fullmatch("[0-9a-f]{40}", match["revision"] or "")
+    commit, *files = remembered(["data set files", 1, match["repo"], match["revision"]], ask) if is_pinned else ask()
+    every_name = sorted(name for name in files if _may_be_data(PurePath(name)))
     if pattern := match["files"]:
         names = [
             name for name in every_name if fnmatchcase(name, pattern) or name.startswith(pattern.rstrip("/") + "/")
@@ -58,8 +54,21 @@ def _listing(source: str) -> tuple[str, list[str], list[str]]:
             names_train = any(map(_TRAINING_FILE.search, filter(_has_rows_or_text, names)))
             selected = list(filter(_TRAINING_FILE.search, selected)) if names_train else selected
         if selected:
-            return str(info.sha), selected, sorted(set(names).difference(selected))
+            return commit, selected, sorted(set(names).difference(selected))
     raise LaneError(f"{source} matches no data file. It has: {', '.join(every_name[:8]) or 'none'}.")
+
+
+def _commit_and_files(repo: str, revision: str | None) -> list[str]:
+    import huggingface_hub as hub  # The base install lacks it: see the note in models.py.
+
+    try:
+        info = hub.HfApi().dataset_info(repo, revision=revision, timeout=HUB_TIMEOUT_SECONDS)
+    except Exception as error:  # The type of a network error depends on the hub client's version.
+        raise LaneError(
+            f"the hub does not give the data set {repo} ({str(error).splitlines()[0]}). Check the spelling "
+            "and the network; for a gated or private one, set HF_TOKEN."
+        ) from None
+    return [str(info.sha), *(file.rfilename for file in info.siblings or ())]
 
 
 def _may_be_data(path: PurePath) -> bool:

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 from launcher.lane import LaneError, Origin
 
+from .child_process import ask_child
 from .models import ModelSource, model_folder, original_config, original_model
-from .remembered import ask_child
 
 # One layer's part of lalamo's config.json.
 type LayerConfig = dict[str, Any]

@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.lane import Context, Lane, Metrics, Origin, halvings
 
+from ..downloads import download_inputs
 from ..inputs.completeness import require_complete
 from ..inputs.models import require_weights
 from ..inputs.suitability import check_checkpoints, check_configs
@@ -49,7 +50,7 @@ def builtin_lane[Settings](
         metrics: Metrics = lazy(package, "run.run")(settings, context)
         return metrics
 
-    work = {"run": run, "rehearse": lazy(package, "run.rehearse")}
+    work = {"download": download_inputs, "run": run, "rehearse": lazy(package, "run.rehearse")}
     return Lane(
         settings=settings, **{"check": check_with_models, "require": require, "packages": PACKAGES, **work, **fields}
     )

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Self, cast
 
 import cattrs
-import huggingface_hub
 import numpy as np
 from jaxtyping import Array
 from lalamo import FileSpec, LanguageModel, LanguageModelSpec
@@ -27,7 +26,6 @@ from ..inputs.checkpoints import check_tensors, listed, read_tensors, weight_fil
 from ..inputs.models import read_config
 from ..inputs.suitability import architecture_of
 from ..inputs.tensors import EMBEDDINGS, HEAD
-from ..tokens.files import download_tokenizer
 from ..tokens.importing import with_tokenizer
 from .decoder_config import to_decoder_config
 from .weights import load_weights
@@ -65,30 +63,6 @@ class _CheckedReader(ForeignLMConfig):
     def _load_weights(self, model: Model, weights_dict: Mapping[str, Array], **_: object) -> Model:  # type: ignore[type-arg]
         empty = cast(LanguageModel, model)
         return replace(empty, decoder=load_weights(empty.decoder, self.model, weights_dict, self.names))
-
-
-def download(pinned: str) -> Path:
-    """The folder with the weights and tokenizer of `owner/name@commit`."""
-    _snapshot(pinned, ["*.json", "*.safetensors", "*.txt"])
-    return download_tokenizer(pinned)
-
-
-def download_config(pinned: str) -> Path:
-    """The folder with the config.json of `owner/name@commit`. No weights are downloaded."""
-    repo, _, commit = pinned.partition("@")
-    cached = huggingface_hub.try_to_load_from_cache(repo, "config.json", revision=commit or None)
-    return Path(cached).parent if isinstance(cached, str) else _snapshot(pinned, ["config.json"])
-
-
-def _snapshot(pinned: str, patterns: list[str]) -> Path:
-    repo, _, commit = pinned.partition("@")
-    try:
-        folder = huggingface_hub.snapshot_download(
-            repo, revision=commit or None, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]
-        )
-    except OSError as error:
-        raise LaneError(f"cannot download {repo}: {error}") from None
-    return Path(folder)
 
 
 def convert(folder: Path, repo: str | None, sharding: ShardingConfig) -> LanguageModel:

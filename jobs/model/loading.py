@@ -16,6 +16,7 @@ from lalamo.weight_matrix import FullPrecisionMatrix, FullPrecisionSpec, ShapeDt
 
 from launcher.lane import Rehearsal, Unknowable
 
+from ..downloads import download_config, download_model
 from ..inputs.checkpoints import weight_files
 from ..inputs.models import ModelSource, hub_repo, is_lalamo_folder, model_folder, original_model, read_config
 from ..outputs.model_card import write_model_card
@@ -42,7 +43,7 @@ def size_mib(source: ModelSource) -> float:
 
 
 def _folder(source: ModelSource) -> Path:
-    return model_folder(source) if isinstance(source, Path) else huggingface.download(source)
+    return model_folder(source) if isinstance(source, Path) else download_model(source)
 
 
 def vocabulary_digest(model: LanguageModel) -> str:
@@ -85,7 +86,7 @@ type AnyModel = LanguageModel | PlaceholderModel
 
 def placeholder_model(source: ModelSource) -> PlaceholderModel:
     """The model as shapes alone, from its config.json. No weights are read or downloaded."""
-    folder = model_folder(source) if isinstance(source, Path) else huggingface.download_config(source)
+    folder = model_folder(source) if isinstance(source, Path) else download_config(source)
     if is_lalamo_folder(folder):
         config = BaseModelConfig.from_json(read_config(folder)).decoder_config  # type: ignore[attr-defined]
     else:

@@ -25,6 +25,7 @@ from ..store.notices import clear_notices
 from ..store.records import RunRecord, Snapshot, TaskStatus
 from ..store.runs import Run
 from ..store.snapshot import take_snapshot
+from .downloads import download_inputs
 from .handle import RunHandle
 from .lookups import Lookups
 from .planning import PlannedJob, PlannedTask, plan_spec, plan_tasks
@@ -76,6 +77,7 @@ def submit(
             from .checking import check_before_submitting
 
             record = replace(record, flops=check_before_submitting(job, notify))
+        download_inputs(job.tasks, backend)
         before_start()
         if not had_cache:
             until_recorded.enter_context(home.locked())

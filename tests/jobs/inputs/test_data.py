@@ -1,15 +1,13 @@
 """Parquet, folders, hub data sets and mixtures."""
 
 import gzip
-import hashlib
 import json
-import threading
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import polars
 import pytest
 from data_files import read
+from hub_server import COMMIT, serving_hub
 from hypothesis import given
 from hypothesis import strategies as st
 from random_model import made_up_text
@@ -82,49 +80,10 @@ def test_a_mixture_reports_what_each_source_gave(run_lane, imported, texts, data
 
 @pytest.fixture
 def hub(workspace):
-    """The two calls of the hub's protocol that a data set needs, for the real client."""
-    files = {
-        f"data/{name}.jsonl": json.dumps({"text": made_up_text(1, 200)}).encode()
-        for name in ("test", "train-0", "train-1")
-    }
-    commit, downloaded = "ab" * 20, []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            listing = {
-                "id": "lab/tales",
-                "sha": commit,
-                "siblings": [{"rfilename": name} for name in ("README.md", *files)],
-            }
-            name = self.path.partition(f"/datasets/lab/tales/resolve/{commit}/")[2]
-            body = (
-                json.dumps(listing).encode()
-                if self.path.startswith("/api/datasets/lab/tales")
-                else files.get(name, b"")
-            )
-            self.send_response(200 if body else 404)
-            self.send_header("Content-Length", len(body))
-            self.send_header("ETag", hashlib.sha1(name.encode()).hexdigest())
-            self.send_header("X-Repo-Commit", commit)
-            self.end_headers()
-            if self.command == "GET":
-                downloaded.extend([name] * (name in files))
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever).start()
-        workspace.env |= {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(workspace.path / "hf"),
-        }
-        workspace.env["HF_HUB_CACHE"] = str(workspace.path / "hf/hub")
-        yield commit, downloaded
-        server.shutdown()
+    text = json.dumps({"text": made_up_text(1, 200)}).encode()
+    files = {"README.md": b"Tales.", **{f"data/{name}.jsonl": text for name in ("test", "train-0", "train-1")}}
+    with serving_hub(workspace, {"datasets/lab/tales": files}) as downloaded:
+        yield COMMIT, downloaded
 
 
 def test_a_hub_data_set_is_pinned_and_downloaded_only_as_far_as_needed(workspace, hub, imported, texts):

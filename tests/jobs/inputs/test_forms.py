@@ -121,7 +121,32 @@ def test_a_bad_row_is_refused_or_counted(tmp_path, row, words):
 
 
 KEYS = st.sampled_from(
-    ["messages", "text", "prompt", "completion", "conversations", "instruction", "input", "output", "history", "system", "tools", "input_ids", "labels", "role", "content", "from", "value", "tool_calls", "function", "name", "arguments", "type", "chat_template_kwargs", "body"]
+    [
+        "messages",
+        "text",
+        "prompt",
+        "completion",
+        "conversations",
+        "instruction",
+        "input",
+        "output",
+        "history",
+        "system",
+        "tools",
+        "input_ids",
+        "labels",
+        "role",
+        "content",
+        "from",
+        "value",
+        "tool_calls",
+        "function",
+        "name",
+        "arguments",
+        "type",
+        "chat_template_kwargs",
+        "body",
+    ]
 )
 VALUES = st.recursive(
     st.sampled_from([None, True, 0, 7, "", "a", "[1]", "user", "tool", "assistant", USER, SHAREGPT]),

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from importlib.metadata import version
@@ -15,6 +14,7 @@ from pathlib import Path
 from launcher.lane import LaneError
 
 from ..packages import PACKAGES
+from .hub_assets import remembered
 
 _PACKAGE = str(__package__).partition(".")[0]
 
@@ -24,12 +24,10 @@ def ask_child(function: str, argument: str, depends_on: object) -> object:
 
     The answer is reused for as long as `depends_on`, the lanes' code and their libraries stay the same.
     """
-    from huggingface_hub.constants import HF_ASSETS_CACHE  # The base install lacks it: see the note in models.py.
+    return remembered([function, depends_on, _code_digest()], lambda: _ask(function, argument))
 
-    name = hashlib.sha256(json.dumps([function, depends_on, _code_digest()], sort_keys=True).encode()).hexdigest()
-    kept = Path(HF_ASSETS_CACHE, "launch", f"{name}.json")
-    with suppress(OSError, ValueError):
-        return json.loads(kept.read_bytes())
+
+def _ask(function: str, argument: str) -> object:
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-P", "-m", __name__, function, argument, str(reply_file := Path(scratch, "reply"))]
         child = subprocess.run(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, capture_output=True, check=False)
@@ -39,10 +37,6 @@ def ask_child(function: str, argument: str, depends_on: object) -> object:
         reply = json.loads(reply_file.read_bytes())
     if "error" in reply:
         raise LaneError(reply["error"])
-    # Keeping it only saves time, and a copy that is cut short is no JSON.
-    with suppress(OSError):
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        kept.write_text(json.dumps(reply["answer"]))
     return reply["answer"]
 
 

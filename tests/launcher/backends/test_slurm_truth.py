@@ -1,17 +1,20 @@
 """What `launch` says of a Slurm job is true, whatever was killed, refused or slow."""
 
 import json
+import signal
 import subprocess
 import sys
 import tarfile
 from datetime import datetime, timedelta
 from io import BytesIO
 
+import psutil
 import pytest
 import slurm_cluster
+from faults import strike
 from sites import CHECKPOINTING, Site, shell
-from slurm_faults import in_queue, limit_submitted_jobs, trial
-from workspaces import LAUNCH, ROOT, by_id, states
+from slurm_faults import hang_node, in_queue, limit_submitted_jobs, real, trial
+from workspaces import LAUNCH, ROOT, by_id, is_alive, states, wait_until
 
 from launcher.backends.slurm.queue import Job, activity
 from launcher.store.home import Home
@@ -21,10 +24,47 @@ RELEASE = "9279d5a"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["submitter", "cancel, submitting", "hung node"])
+@pytest.mark.parametrize("fault", ["submitter", "cancel, submitting"])
 def test_a_run_on_slurm_recovers(tmp_path, fault):
     """`benchmarks/many_faults.py --on slurm` runs every fault. One that comes too late to strike proves nothing."""
     assert any(trial(tmp_path / str(seed), fault, f"{fault} {seed}") for seed in range(5))
+
+
+def test_cancel_stops_a_submission_and_takes_the_job_that_was_on_its_way(slurm, workspace):
+    wait = f"until [ -e {workspace.path}/.launch/runs/*/cancel ]; do sleep 0.1; done; sleep 1"
+    workspace.fake_program("sbatch", f'echo call >> {workspace.path}/calls; {wait}; exec {real("sbatch")} "$@"')
+    workspace.write("spec.yaml", json.dumps({"steps": {name: shell("sleep 600") for name in "abc"}}))
+    with workspace.start("run", "spec.yaml", "--on", "slurm", "--detach"):
+        workspace.read("calls")
+        assert set(states(workspace.json("cancel")).values()) == {"cancelled"}
+        assert workspace.read("calls") == "call" and in_queue(slurm.handle) == []
+
+
+@pytest.mark.slow
+def test_a_node_that_comes_back_changes_neither_the_status_nor_the_output(workspace):
+    """The old attempt's writer has an empty environment, so that it cannot be found and killed, as on another node."""
+    late = f"until [ -e {workspace.path}/go ]; do sleep 0.1; done; echo old > $0/result; echo > {workspace.path}/wrote"
+    script = f"""
+        [ $LAUNCH_ATTEMPT = 2 ] && {{ cp $LAUNCH_OUTPUT/saved $LAUNCH_OUTPUT/result; exit; }}
+        echo checkpoint > $LAUNCH_OUTPUT/saved
+        env -i sh -c 'trap "" TERM; echo $1 > {workspace.path}/worker; {late}' $LAUNCH_OUTPUT $PPID
+    """
+    workspace.write("job.sh", script)
+    with slurm_cluster.running_cluster() as cluster:
+        workspace.env |= cluster.env
+        Site(workspace, "slurm", cluster).run({"steps": {"a": {"command": ["bash", "job.sh"]}}}, "--detach")
+        worker = psutil.Process(int(workspace.read("worker")))
+        frozen = hang_node(cluster, worker)
+        try:
+            before = workspace.finished()
+            workspace.write("go", "")
+            strike(frozen, signal.SIGCONT)
+            workspace.read("wrote")
+            wait_until(lambda: not is_alive(worker.pid))
+        finally:
+            strike(frozen, signal.SIGKILL)
+        assert before["state"] == "succeeded" and workspace.json("status")["tasks"] == before["tasks"]
+        assert workspace.read_output(before, "a", "result") == "checkpoint"
 
 
 def sweep(workspace, points, last="true"):

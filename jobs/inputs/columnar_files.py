@@ -29,20 +29,19 @@ def parquet_rows(path: Path) -> Iterator[RawRow]:
 
 def arrow_rows(path: Path) -> Iterator[RawRow]:
     """Reads Arrow's file format, and the stream format that `datasets` saves, which polars can only load whole."""
-    import pyarrow.ipc
-    import pyarrow.lib
+    from pyarrow import ArrowException, ipc  # type: ignore[attr-defined]  # It comes from a compiled module.
 
     try:
         with path.open("rb") as file:
             is_stream = file.read(6) != b"ARROW1"
             file.seek(0)
-            reader = pyarrow.ipc.open_stream(file) if is_stream else pyarrow.ipc.open_file(file)
+            reader = ipc.open_stream(file) if is_stream else ipc.open_file(file)  # type: ignore[no-untyped-call]
             first = 0
             for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
                 for start in range(0, len(batch), _ROWS_AT_ONCE):
                     yield from _located(path, batch.slice(start, _ROWS_AT_ONCE).to_pylist(), first + start)
                 first += len(batch)
-    except (pyarrow.lib.ArrowException, OSError) as error:
+    except (ArrowException, OSError) as error:
         raise LaneError(f"{path} is not a whole Arrow file ({error}). Write or download it again.") from None
 
 

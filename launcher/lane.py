@@ -8,6 +8,7 @@ in place of arrays, which shows whether it compiles and how much memory it needs
 that changes memory but not the result, the values to try, from the most memory to the least.
 """
 
+import os
 import shutil
 import signal
 import sys
@@ -33,8 +34,13 @@ __all__ = [
     "Unknowable",
     "halvings",
     "link_or_copy",
+    "scratch_folder",
     "setting",
 ]
+
+# A backend sets these for `Context.notice_seconds` and `scratch_folder`. A command may read them too.
+NOTICE_VARIABLE = "LAUNCH_NOTICE_SECONDS"
+SCRATCH_VARIABLE = "LAUNCH_SCRATCH"
 
 type Metrics = Mapping[str, float | int | str]
 # Takes a path to an earlier step's output. Returns that lane's prepared settings, or None if no lane writes it.
@@ -87,6 +93,11 @@ def link_or_copy(source: Path | str, destination: Path | str) -> None:
         shutil.copy2(source, destination)
 
 
+def scratch_folder(default: Path) -> Path:
+    """Where to put large files that need not outlive the process: `default`, unless the backend has a local disk."""
+    return Path(os.environ.get(SCRATCH_VARIABLE) or default)
+
+
 @dataclass(frozen=True)
 class Shard:
     """One of `count` parts into which some work is divided."""
@@ -131,6 +142,11 @@ class Context:
     warn: Callable[[str], None] = _print_warning
     # Adds a point to each named curve, as in `log(step, loss=0.3)`, for `launch report` and TensorBoard.
     log: Callable[..., None] = _ignore_log
+
+    @property
+    def notice_seconds(self) -> float | None:
+        """How soon after a preemption the backend kills the task, if that does not follow `resources.grace`."""
+        return float(text) if (text := os.environ.get(NOTICE_VARIABLE)) else None
 
     def track[Item](self, label: str, items: Sequence[Item]) -> Iterator[Item]:
         """Iterates over `items`, moving the task's progress bar."""

@@ -23,6 +23,9 @@ from .nodes import on_any_node
 
 FORMAT = 1
 
+# Where the last checkpoint may not get written, up to this share of the time goes to earlier ones.
+_SHARE_FOR_SAVING = 0.05
+
 
 def save_checkpoint(path: Path, state: object, record: object) -> None:
     """Saves a tree of arrays with a `record`: any JSON value that says how far the lane has got."""
@@ -90,24 +93,31 @@ def stoppable(context: Context) -> Iterator[Callable[..., None]]:
         yield stop_if_requested
 
 
+def checkpoint_interval(seconds: float, save_seconds: float, notice_seconds: float | None) -> float:
+    """A fixed notice may be too short to end a batch, save and upload. Then checkpoints come as often as is cheap."""
+    return seconds if notice_seconds is None else min(seconds, max(notice_seconds, save_seconds / _SHARE_FOR_SAVING))
+
+
 @contextmanager
 def checkpointing(path: Path, seconds: float, context: Context) -> Iterator[Callable[[object, object], None]]:
     """Gives a function to call with the state and the record after each batch.
 
-    That function saves a checkpoint if the last one is `seconds` old. If the task was asked to stop, it saves one and
-    ends the task.
+    That function saves a checkpoint if the last one is `seconds` old, or sooner by `checkpoint_interval`. If the task
+    was asked to stop, it saves one and ends the task.
     """
-    saved_at = time.monotonic()
+    saved_at, save_seconds = time.monotonic(), 0.0
 
     def save(state: object, record: object) -> None:
-        nonlocal saved_at
+        nonlocal saved_at, save_seconds
         if context.node.index == 0:
+            started = time.monotonic()
             save_checkpoint(path, state, record)
             saved_at = time.monotonic()
+            save_seconds = saved_at - started
 
     def save_if_due(state: object, record: object) -> None:
         stop_if_requested(lambda: save(state, record))
-        if time.monotonic() - saved_at >= seconds:
+        if time.monotonic() - saved_at >= checkpoint_interval(seconds, save_seconds, context.notice_seconds):
             save(state, record)
 
     with stoppable(context) as stop_if_requested:

@@ -9,6 +9,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from launcher.lane import scratch_folder
+
 from .compiled import current_rehearsal, placeholder_array
 from .mesh import put, to_host
 
@@ -17,7 +19,7 @@ class Spill[Tree]:
     """A list of array trees that lives on disk. The file has no name, so a killed task leaves nothing behind."""
 
     def __init__(self, folder: Path) -> None:
-        self._file = None if current_rehearsal() else tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._file = None if current_rehearsal() else tempfile.TemporaryFile(dir=scratch_folder(folder))  # noqa: SIM115
         if self._file:
             weakref.finalize(self, self._file.close)
         self._layouts: list[tuple[jax.tree_util.PyTreeDef, list[jax.ShapeDtypeStruct]]] = []

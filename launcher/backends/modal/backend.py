@@ -23,8 +23,9 @@ from ...store.runs import Run
 from ..backend import Activity, Backend
 from ..claims import claim, is_claimed, still_running
 from ..polling import Backoff, ThrottledPoll
+from .log_pieces import append_pieces
 from .records import SUBMISSION, SUMMARY, Submission, Summary
-from .request import PYTHON, function_request, gpu_name, longest_seconds, requirements
+from .request import NOTICE_SECONDS, PYTHON, function_request, gpu_name, longest_seconds, requirements
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class ModalBackend(Backend):
         self._summary = Summary(submission="")
         self._mirrored = self._summary
         self._has_cancelled = False
+        self._has_confirmed = False
 
     def _store(self, run: Run) -> "Store":
         _require_client()
@@ -72,6 +74,10 @@ class ModalBackend(Backend):
         notes = ["Modal builds an image first, which takes minutes if it is new. Its cache is looked up there."]
         if resources.gpu.card == ANY_CARD:
             notes.append("on Modal, any GPU is a T4, the cheapest.")
+        if resources.grace.seconds > NOTICE_SECONDS:
+            notes.append(
+                f"grace is {resources.grace}, but Modal kills a preempted task after {NOTICE_SECONDS} seconds."
+            )
         with suppress(Refusal):
             if resources.time and resources.time.seconds > (longest := longest_seconds(self.settings)):
                 notes.append(
@@ -144,6 +150,10 @@ class ModalBackend(Backend):
                     if (full := shortage(error, run.folder)) is None:
                         raise
                     problem = f"they cannot be copied to {run.home.path}. {full.why}"
+        if outcome is None and self._summary.submission != submission.id and not self._has_confirmed:
+            # In case the submitter was killed just before it did this.
+            store.confirm(run)
+            self._has_confirmed = True
         if outcome is None or any(outcome_of(call) is None for call in self._summary.calls.values()):
             return Activity(is_active=True, problem=problem)
         why = outcome.error or outcome.value.get("error")
@@ -185,7 +195,8 @@ class ModalBackend(Backend):
             log, size = run.log(task_id), self._summary.log_bytes.get(task_id)
             if size is not None and (not log.exists() or log.stat().st_size < size):
                 store = self._store(run)
-                store.download(store.name(log), log, size)
+                if not append_pieces(log, self._summary.log_pieces.get(task_id, ()), store.read):
+                    store.download(store.name(log), log, size)
 
     def fetch_output(self, run: Run, status: TaskStatus) -> None:
         if (output := run.output(status)) and damage(run, status):

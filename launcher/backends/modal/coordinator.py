@@ -1,5 +1,6 @@
 """Runs a graph on Modal from a small container there, so that no submitter need stay and no GPU waits for an input."""
 
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,26 +16,40 @@ from ...spec.schema import Task
 from ...store import cache
 from ...store.code import Code
 from ...store.costs import is_spent
+from ...store.outputs import damage
 from ...store.readiness import Readiness
-from ...store.records import State, TaskStatus
+from ...store.records import Cause, State, TaskStatus
 from ...store.runs import Run
 from ...worker.inputs import Inputs
 from ..polling import Backoff
-from .records import SUBMISSION, SUMMARY, Submission, Summary
-from .remote import Function, ModalError, cancel_call, outcome_of, within
+from .log_pieces import cut_piece
+from .records import SUBMISSION, SUMMARY, Submission, Summary, presence_file
+from .remote import OUTAGE_SECONDS, Function, ModalError, Outcome, cancel_call, outcome_of, persistently, within
 
-_MOST_ERRORS_IN_A_ROW = 20
-# How long a cancelled worker has, after its grace time, to record its end.
-_CANCEL_SECONDS = 30
+# How long a container may outlive its call's cancel or timeout before Modal has killed it.
+_LINGERING_SECONDS = 75
+_CONFIRMATION_SECONDS = 300
+
+
+def confirmed_submission(volume: modal.Volume, run: Run, submission_id: str) -> Submission:
+    """Waits until the submitter has recorded this call. A run that it could neither see nor cancel must not start."""
+    backoff = Backoff(shortest=0.2, longest=5, share=0.1)
+    while time.monotonic() - backoff.started < _CONFIRMATION_SECONDS:
+        persistently("reloading the volume", volume.reload)
+        if (submission := read_json(Submission, run.folder / SUBMISSION)).id != submission_id:
+            break
+        if submission.call:
+            return submission
+        backoff.sleep()
+    raise LaunchError("the submitter ended before it had recorded the run")
 
 
 class Coordinator:
     """All that it knows is on the volume, so one that is preempted starts again where it was."""
 
-    def __init__(self, volume: modal.Volume, run: Run, functions: Sequence[Function]) -> None:
-        self._volume, self._run, self._functions = volume, run, functions
-        within("reloading the volume", volume.reload)
-        self._submission = read_json(Submission, run.folder / SUBMISSION)
+    def __init__(self, volume: modal.Volume, run: Run, submission: Submission, functions: Sequence[Function]) -> None:
+        self._volume, self._run, self._submission, self._functions = volume, run, submission, functions
+        self._backoff = Backoff(shortest=0.2, longest=5, share=0.02)
         self._summary = Summary(submission=self._submission.id)
         with suppress(FileNotFoundError):
             earlier = read_json(Summary, run.folder / SUMMARY)
@@ -42,11 +57,13 @@ class Coordinator:
         self._readiness = Readiness(lambda task_id: self._summary.statuses[task_id].state)
         self._code = Code.read(run)
         self._published: object = None
-        self._cancelled_at: float | None = None
+        self._is_cancelled = False
+        # By task id, when its call was first seen to have ended.
+        self._ended_at: dict[str, float] = {}
         self._prepare_folders()
         for task_id in run.tasks:
             self._read(task_id)
-        within("committing the volume", volume.commit)
+        persistently("committing the volume", volume.commit)
 
     def _prepare_folders(self) -> None:
         run = self._run
@@ -60,20 +77,23 @@ class Coordinator:
 
     def coordinate(self) -> bool:
         """Returns True when the run has ended, or False when this call nears its time limit and needs a successor."""
-        backoff, errors = Backoff(shortest=0.2, longest=5, share=0.02), 0
+        backoff, summary, last_success = self._backoff, self._summary, time.monotonic()
         while True:
+            if self._published:
+                backoff.sleep()
             try:
                 self._poll_and_start()
-                errors = 0
-            except ModalError:
-                if (errors := errors + 1) > _MOST_ERRORS_IN_A_ROW:
+            except (ModalError, OSError) as error:
+                if (failing := time.monotonic() - last_success) > OUTAGE_SECONDS:
                     raise
-            summary, elapsed = self._summary, time.monotonic() - backoff.started
-            if not errors and not summary.calls and not any(each.state.is_active for each in summary.statuses.values()):
+                print(error, flush=True)
+                backoff.sleep(at_least=failing / 4)
+                continue
+            last_success = time.monotonic()
+            if not summary.calls and not any(each.state.is_active for each in summary.statuses.values()):
                 return True
-            if not errors and elapsed > self._submission.seconds:
+            if last_success - backoff.started > self._submission.seconds:
                 return False
-            backoff.sleep(at_least=errors)
 
     def _poll_and_start(self) -> None:
         summary = self._summary
@@ -83,14 +103,14 @@ class Coordinator:
         # The budget is kept here, since a worker sees the others' costs only as they were when its container started.
         if is_spent(self._run.record.max_cost, summary.statuses.values()):
             self._run.cancel_request.touch()
-        if self._cancelled_at is None and self._run.cancel_request.exists():
+        if not self._is_cancelled and self._run.cancel_request.exists():
             for call in summary.calls.values():
                 cancel_call(call)
-            self._cancelled_at = time.monotonic()
+            self._is_cancelled = True
         for task_id, outcome in outcomes.items():
             self._read(task_id)
             if outcome is not None:
-                self._settle(self._run.tasks[task_id], outcome.error or outcome.value)
+                self._settle(self._run.tasks[task_id], outcome)
         try:
             for task in self._run.record.tasks:
                 if summary.statuses[task.id].state.is_active and task.id not in summary.calls:
@@ -100,10 +120,14 @@ class Coordinator:
 
     def _read(self, task_id: str) -> None:
         run, summary = self._run, self._summary
-        summary.statuses[task_id] = run.status(task_id)
+        status = run.status(task_id)
+        if task_id in summary.calls and not status.state.is_active:
+            # A background commit may hold the status without the output, so a result counts once its call has ended.
+            status = replace(status, state=State.RUNNING, cause=None, detail=None, output=None, finished=None)
+        summary.statuses[task_id] = status
         summary.progress.pop(task_id, None)
         with suppress(FileNotFoundError):
-            summary.log_bytes[task_id] = run.log(task_id).stat().st_size
+            cut_piece(run, task_id, summary)
         if progress := run.progress(task_id):
             summary.progress[task_id] = progress
 
@@ -111,24 +135,38 @@ class Coordinator:
         self._run.set_status(task_id, status)
         self._summary.statuses[task_id] = status
 
-    def _settle(self, task: Task, problem: str | None) -> None:
-        """Forgets a call that has ended, and counts a loss if its worker left no result."""
-        summary, status = self._summary, self._summary.statuses[task.id]
-        if self._cancelled_at is not None:
-            # A cancelled call ends at once, and its container only after the checkpoint.
-            waited = time.monotonic() - self._cancelled_at
-            if status.state == State.RUNNING and waited < task.options.resources.grace.seconds + _CANCEL_SECONDS:
-                return
-        elif problem and status.state.is_active:
+    def _settle(self, task: Task, outcome: Outcome) -> None:
+        """Forgets a call that has ended, and counts a loss if its worker left no whole result."""
+        run, summary = self._run, self._summary
+        if self._may_linger(task, outcome):
+            return
+        status, problem = run.status(task.id), outcome.error or outcome.value
+        if status.state.is_done and (missing := damage(run, status)):
+            problem = f"its output did not reach the volume whole: {missing}"
+            status = replace(status, state=State.PENDING, output=None, version=None, finished=None)
+            run.set_status(task.id, status)
+        # A worker that reached the call's timeout, and stopped by itself, has counted that already.
+        elif _is_timeout(outcome) and status.state == State.PENDING and status.cause == Cause.TIMEOUT:
+            problem = None
+        summary.statuses[task.id] = status
+        if problem and status.state.is_active and not self._is_cancelled:
             summary.losses[task.id] = summary.losses.get(task.id, 0) + 1
             if summary.losses[task.id] > task.options.retry.lost:
                 self._mark(task.id, status.lost(problem))
-        del summary.calls[task.id]
+        del summary.calls[task.id], summary.tickets[task.id], self._ended_at[task.id]
+
+    def _may_linger(self, task: Task, outcome: Outcome) -> bool:
+        """A call that is cancelled or timed out ends at once, and its container only after the checkpoint."""
+        waited = time.monotonic() - self._ended_at.setdefault(task.id, time.monotonic())
+        if outcome.error and (self._is_cancelled or _is_timeout(outcome)) and waited < _LINGERING_SECONDS:
+            with suppress(FileNotFoundError):
+                return presence_file(self._run, task.id).read_text() == self._summary.tickets[task.id]
+        return False
 
     def _advance(self, task: Task) -> None:
         """Cancels, skips or starts a task that has no call, or leaves it waiting."""
         run, summary, status = self._run, self._summary, self._summary.statuses[task.id]
-        if self._cancelled_at is not None:
+        if self._is_cancelled:
             self._mark(task.id, replace(status, state=State.CANCELLED, cause=None, detail=None))
         elif skipped := self._readiness.skipped(task, status):
             self._mark(task.id, skipped)
@@ -139,10 +177,10 @@ class Coordinator:
                 return
             # The worker must find the statuses of the tasks before it.
             self._publish()
-            index = self._submission.function_of[task.id]
-            arguments = (self._volume, str(run.home.path), run.id, task.id, self._submission.stop_after[index])
+            index, ticket = self._submission.function_of[task.id], os.urandom(8).hex()
+            arguments = (self._volume, str(run.home.path), run.id, task.id, self._submission.stop_after[index], ticket)
             call = within(f"starting {task.id}", partial(self._functions[index].spawn, *arguments))
-            summary.calls[task.id] = call.object_id
+            summary.calls[task.id], summary.tickets[task.id] = call.object_id, ticket
 
     def _cached(self, task: Task) -> TaskStatus | None:
         """Looks in the cache, so that no GPU is started for a hit. On an error the worker runs, and records it."""
@@ -157,3 +195,7 @@ class Coordinator:
             write_json(self._run.folder / SUMMARY, document)
             within("committing the volume", self._volume.commit)
             self._published = document
+
+
+def _is_timeout(outcome: Outcome) -> bool:
+    return str(outcome.error).startswith(modal.exception.FunctionTimeoutError.__name__)

@@ -1,6 +1,8 @@
 """Calls to Modal, each with a deadline. Its client would otherwise retry some of them for ever."""
 
+import itertools
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -12,6 +14,8 @@ from modal import exception
 from ...base.errors import Refusal
 
 TIMEOUT_SECONDS = 60
+# How long a container goes on trying while Modal keeps failing.
+OUTAGE_SECONDS = 900
 
 type Function = modal.Function[..., object, object]
 
@@ -46,6 +50,19 @@ def within[Result](what: str, call: Callable[[], Result], seconds: float | None 
         raise ModalError(f"Modal does not accept this machine's token ({error}). Run `modal setup`.") from None
     except Exception as error:
         raise ModalError(f"Modal failed while {what}: {error or type(error).__name__}") from None
+
+
+def persistently[Result](what: str, call: Callable[[], Result], seconds: float | None = None) -> Result:
+    """As `within`, but it tries again through an outage. Only for a call that does no harm if it is made twice."""
+    give_up, pauses = time.monotonic() + OUTAGE_SECONDS, itertools.chain((0.2, 0.5, 1, 2), itertools.repeat(5))
+    while True:
+        try:
+            return within(what, call, seconds)
+        except ModalError as error:
+            if time.monotonic() > give_up:
+                raise
+            print(error, flush=True)
+            time.sleep(next(pauses))
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,14 @@ from ...spec.schema import Resources, Task
 from .settings import Settings
 
 LONGEST_SECONDS = 24 * 3600
+# From telling a container that it is preempted until killing it.
+NOTICE_SECONDS = 30
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 # Each of these may be served by either of two cards.
 _LOOSE_NAMES = ("A100", "H100", "B200+")
 _MOST_CARDS = 8
-_FEWER_CARDS = {"A10": 4, "A10G": 4}
+_FEWER_CARDS = {"A10": 4}
 # For the container to start its worker, and to commit the volume.
 _MARGIN_SECONDS = 120
 

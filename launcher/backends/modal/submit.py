@@ -13,7 +13,7 @@ from ...base.files import write_json
 from ...store.digests import Digests
 from ...store.runs import Run
 from . import container
-from .records import SUBMISSION, Submission
+from .records import SUBMISSION, SUBMISSION_ID, Submission
 from .remote import within
 from .request import LONGEST_SECONDS, PYTHON, FunctionRequest, function_request, longest_seconds, requirements
 from .settings import Settings
@@ -46,8 +46,9 @@ def submit(run: Run, store: Store, settings: Settings) -> None:
     ]
     store.upload({store.name(path): path for path in files if not path.is_symlink()})
     store.remove(run.cancel_request)
-    call = within("starting the app", lambda: _start(run, store, settings, requests), _START_SECONDS)
+    call = within("starting the app", lambda: _start(run, store, settings, requests, submission.id), _START_SECONDS)
     write_json(run.folder / SUBMISSION, replace(submission, call=call))
+    store.confirm(run)
 
 
 def _upload_inputs(run: Run, store: Store) -> None:
@@ -76,7 +77,7 @@ def _secrets(names: Sequence[str], settings: Settings) -> list[modal.Secret]:
     return [*found, modal.Secret.from_dict(own)] if own else found
 
 
-def _start(run: Run, store: Store, settings: Settings, requests: Sequence[FunctionRequest]) -> str:
+def _start(run: Run, store: Store, settings: Settings, requests: Sequence[FunctionRequest], submission: str) -> str:
     app = modal.App(
         f"launch-{run.id}", image=_image(run, settings), volumes={settings.mount: store.volume}, include_source=False
     )
@@ -93,6 +94,8 @@ def _start(run: Run, store: Store, settings: Settings, requests: Sequence[Functi
         )(container.work)
         for index, request in enumerate(requests)
     ]
-    coordinator = app.function(timeout=LONGEST_SECONDS, retries=_COORDINATOR_RETRIES)(container.coordinate)
+    coordinator = app.function(timeout=LONGEST_SECONDS, retries=_COORDINATOR_RETRIES, env={SUBMISSION_ID: submission})(
+        container.coordinate
+    )
     with app.run(detach=True, environment_name=settings.environment):
         return coordinator.spawn(store.volume, settings.mount, run.id, functions, coordinator).object_id

@@ -15,7 +15,9 @@ from modal.types import FileEntry, FileEntryType
 from ...base.errors import LaunchError
 from ...store.home import Home
 from ...store.outputs import discard, publish
+from ...store.runs import Run
 from ...store.seals import Seal, seal_path
+from .records import SUBMISSION
 from .remote import TIMEOUT_SECONDS, within
 from .settings import Settings
 
@@ -58,6 +60,10 @@ class Store:
 
         within("uploading", send, _seconds(sum(path.stat().st_size + 10_000 for path in files.values())))
 
+    def confirm(self, run: Run) -> None:
+        """Lets the coordinator begin, now that this machine has recorded its call and so can follow or cancel it."""
+        self.upload({self.name(run.folder / SUBMISSION): run.folder / SUBMISSION})
+
     def entries(self, name: str, *, recursive: bool = False) -> list[FileEntry]:
         def listing() -> list[FileEntry]:
             with suppress(NotFoundError):
@@ -68,7 +74,11 @@ class Store:
 
     def remove(self, path: Path) -> None:
         if self.entries(self.name(path)):
-            within(f"removing {path.name}", lambda: self.volume.remove_file(self.name(path)))
+            self.remove_entry(self.name(path))
+
+    def remove_entry(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            within(f"removing {name}", lambda: self.volume.remove_file(name, recursive=True))
 
     def read(self, path: Path) -> bytes:
         buffer = io.BytesIO()
@@ -78,9 +88,12 @@ class Store:
     def download(self, name: str, path: Path, size: int) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f".{path.name}.{os.getpid()}")
-        with partial.open("wb") as file:
-            within(f"downloading {name}", lambda: self.volume.read_file_into_fileobj(name, file), _seconds(size))
-        partial.replace(path)
+        try:
+            with partial.open("wb") as file:
+                within(f"downloading {name}", lambda: self.volume.read_file_into_fileobj(name, file), _seconds(size))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def download_output(self, folder: Path, *, is_sealed: bool) -> None:
         """The folder gets its name only when it is whole and as its seal says, since it may then be a cache hit."""

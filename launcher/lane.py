@@ -254,6 +254,9 @@ class Lane[Settings]:
     # Runs in the `launch` process before a job is queued on a cluster, whose nodes may have no network. It downloads
     # what `run` would, to where `run` will find it.
     download: Callable[[Settings], None] | None = None
+    # The variables that the work needs on a machine with none of the user's logins, each with the reason. A backend
+    # with such machines refuses a step that does not list them in `secrets`.
+    secrets: Callable[[Settings], Mapping[str, str]] | None = None
     # Goes through the lane's work as shapes, for `launch check` and for choosing the settings that are "auto".
     rehearse: Callable[[Settings, Rehearsal], None] | None = None
     # For each setting that changes memory but not the result, its values from the current one down to the one that

@@ -12,6 +12,7 @@ from ..inputs.models import require_weights
 from ..inputs.suitability import check_checkpoints, check_configs
 from ..packages import PACKAGES
 from ..tokens.checking import check_tokenizers
+from .access import hub_secrets
 
 
 def lazy(package: str | None, name: str) -> Callable[..., Any]:
@@ -50,7 +51,7 @@ def builtin_lane[Settings](
         metrics: Metrics = lazy(package, "run.run")(settings, context)
         return metrics
 
-    work = {"download": download_inputs, "run": run, "rehearse": lazy(package, "run.rehearse")}
+    work = {"download": download_inputs, "run": run, "rehearse": lazy(package, "run.rehearse"), "secrets": hub_secrets}
     return Lane(
         settings=settings, **{"check": check_with_models, "require": require, "packages": PACKAGES, **work, **fields}
     )

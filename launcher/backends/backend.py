@@ -2,13 +2,14 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from ..hardware.target import Target
 from ..spec.schema import Resources, Task
+from ..store.garbage import Garbage
 from ..store.records import Cause, TaskStatus
 from ..store.runs import Run
 
@@ -53,6 +54,9 @@ class Backend(ABC):
     def has_secret(self, name: str) -> bool:
         return bool(os.environ.get(name))
 
+    def require(self, tasks: Sequence[Task]) -> None:  # noqa: B027
+        """Raises `LaunchError` if one of these tasks, which are about to be submitted, would lack something there."""
+
     def offered_cards(self) -> list[str]:
         """The names that `--gpu auto` chooses from."""
         return []
@@ -84,6 +88,12 @@ class Backend(ABC):
     def has_strays(self, run: Run) -> bool:
         """For a run that has ended, whether it left processes behind. `cancel` is to end those too."""
         return False
+
+    def collect_garbage(
+        self, runs: Sequence[Run], ended: Collection[str], notify: Callable[[str], None], *, dry_run: bool
+    ) -> list[Garbage]:
+        """Removes what the backend stores elsewhere for these runs. `ended` has the ids of all runs that have ended."""
+        return []
 
     def fetch_logs(self, run: Run, task_ids: Collection[str]) -> None:  # noqa: B027 (most backends share files)
         """Brings these logs up to date in the state folder."""

@@ -2,9 +2,12 @@
 
 import re
 import time
+from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 
 from ..backends import is_claimed
+from ..backends.registry import backend_of
 from ..base.errors import LaunchError
 from ..base.units import Duration
 from ..store.cache_use import RUN_ID, CacheUse
@@ -29,11 +32,33 @@ def collect_garbage(
         runs = {run_id: Run(home, run_id) for run_id in run_ids(home)}
         kept, active, unreadable = _sort_runs(runs.values(), named, before, notify)
         _keep_runs_that_are_read(runs, kept, notify)
+        elsewhere = _collect_on_backends(runs, kept, active, notify, dry_run=dry_run)
         end_strays([] if dry_run else [run for run in runs.values() if run.id not in kept], notify)
         used = CacheUse(runs[run_id] for run_id in kept)
         for run_id, problem in sorted((used.doubts | unreadable).items()):
             notify(f"warning: {problem} That run and all that it may use stay, until `launch gc {run_id}`.")
-        return list(Collector(home, kept, active, dry_run=dry_run).collect(used, before))
+        return [*Collector(home, kept, active, dry_run=dry_run).collect(used, before), *elsewhere]
+
+
+def _collect_on_backends(
+    runs: dict[str, Run], kept: set[str], active: set[str], notify: Notify, *, dry_run: bool
+) -> list[Garbage]:
+    """Adds to `kept` each run that its backend could not remove, since only its record here leads to those files."""
+    by_site: dict[str, list[Run]] = defaultdict(list)
+    for run in (run for run in runs.values() if run.id not in kept):
+        # A run whose record or backend is gone is removed only from this machine.
+        with suppress(LaunchError):
+            if not backend_of(run).shares_files:
+                by_site[repr((run.record.backend, run.record.site))].append(run)
+    found: list[Garbage] = []
+    for going in by_site.values():
+        try:
+            found += backend_of(going[0]).collect_garbage(going, runs.keys() - active, notify, dry_run=dry_run)
+        except LaunchError as error:
+            kept.update(run.id for run in going)
+            for run in going:
+                notify(f"warning: run {run.id} stays, since its files on {run.record.backend} do: {error}")
+    return found
 
 
 def _sort_runs(

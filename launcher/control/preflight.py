@@ -20,6 +20,7 @@ def require_runnable(tasks: Sequence[PlannedTask], backend: Backend) -> None:
         for name in planned.task.options.secrets if planned.hit is None else ():
             if not backend.has_secret(name):
                 raise LaunchError(f"step {planned.task.step}: secrets: {name} is not set. Export it, and run again.")
+    backend.require([planned.task for planned in tasks if planned.hit is None])
 
 
 def require_prices(tasks: Sequence[PlannedTask], prices: Mapping[str, float]) -> None:

@@ -323,7 +323,7 @@ class Service:
         function, root = call.function, self.folder / call_id
         root.mkdir()
         # Containers share the mounted code, so that Python compiles it once.
-        if not (mounted := self.folder / "-".join(["mounted", *function.mount_ids])).exists():
+        if not (mounted := self.folder / "-".join(["mounted", *sorted(function.mount_ids)])).exists():
             for mount in function.mount_ids:
                 self._write(mounted, self.objects[mount] or ())
         for mount in function.volume_mounts:

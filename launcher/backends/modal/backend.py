@@ -4,18 +4,22 @@ The modules that use Modal's client are imported only when Modal has to be asked
 """
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...base.errors import BadValue, Damaged, Refusal
+from ...base.errors import BadValue, Damaged, LaunchError, Refusal
 from ...base.files import read_json, write_json
 from ...base.install import install_line
 from ...base.typed import structure
+from ...child.settings import restore_settings
 from ...hardware.catalog import cards
 from ...hardware.target import ANY_CARD, GpuRequest, Target, catalog_target
+from ...plugins import load_lane
 from ...spec.schema import Resources, Task
+from ...store.garbage import Garbage
 from ...store.notices import note_cancel, shortage
 from ...store.outputs import damage
 from ...store.records import Cause, TaskStatus
@@ -25,7 +29,7 @@ from ..claims import claim, is_claimed, still_running
 from ..polling import Backoff, ThrottledPoll
 from .log_pieces import append_pieces
 from .records import SUBMISSION, SUMMARY, Submission, Summary
-from .request import NOTICE_SECONDS, PYTHON, function_request, gpu_name, longest_seconds, requirements
+from .request import NOTICE_SECONDS, PYTHON, RENAMED, function_request, gpu_name, longest_seconds, requirements
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -61,6 +65,17 @@ class ModalBackend(Backend):
     def has_secret(self, name: str) -> bool:
         return name in self.settings.secrets or super().has_secret(name)
 
+    def require(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            if task.lane and (lane := load_lane(task.lane)).secrets:
+                settings = restore_settings(lane.settings, task.settings, ("steps", task.step, "with"))
+                for name, why in lane.secrets(settings).items():
+                    if name not in (*task.options.secrets, *task.options.env):
+                        raise LaunchError(
+                            f"step {task.step}: {why}, and a Modal container has none of this machine's logins. Add "
+                            f"`secrets: [{name}]` to the spec, and export {name} or name it in the site's `secrets`."
+                        )
+
     def offered_cards(self) -> list[str]:
         return [card.id for card in cards() if card.modal]
 
@@ -74,6 +89,8 @@ class ModalBackend(Backend):
         notes = ["Modal builds an image first, which takes minutes if it is new. Its cache is looked up there."]
         if resources.gpu.card == ANY_CARD:
             notes.append("on Modal, any GPU is a T4, the cheapest.")
+        if name := RENAMED.get(resources.gpu.card.lower()):
+            notes.append(f"Modal no longer lists {resources.gpu.card}, so its {name} is asked for.")
         if resources.grace.seconds > NOTICE_SECONDS:
             notes.append(
                 f"grace is {resources.grace}, but Modal kills a preempted task after {NOTICE_SECONDS} seconds."
@@ -201,6 +218,21 @@ class ModalBackend(Backend):
     def fetch_output(self, run: Run, status: TaskStatus) -> None:
         if (output := run.output(status)) and damage(run, status):
             self._store(run).download_output(output, is_sealed=status.version is not None)
+
+    def collect_garbage(
+        self, runs: Sequence[Run], ended: Collection[str], notify: Callable[[str], None], *, dry_run: bool
+    ) -> list[Garbage]:
+        if not (uploaded := [run for run in runs if (run.folder / SUBMISSION).exists()]):
+            return []
+        store, volume = self._store(uploaded[0]), self.settings.volume
+        from .garbage import collect
+
+        found = [
+            Garbage(Path(f"{volume}:", name), size)
+            for name, size in collect(store, uploaded, ended, notify, dry_run=dry_run)
+        ]
+        notify(f"note: {sum(each.bytes for each in found) / 2**20:.1f} MiB of this is on Modal's volume {volume}.")
+        return found
 
 
 def _parse_summary(run: Run, data: bytes) -> Summary:

@@ -40,7 +40,7 @@ _TICKET_SECONDS = 120
 def work(volume: "modal.Volume", home: str, run_id: str, task_id: str, stop_after: float, ticket: str) -> str | None:
     """Returns what went wrong, unless the worker has recorded a status.
 
-    The volume commits in the background while the worker runs: an explicit commit also reloads, which open files forbid.
+    While the worker runs there are only background commits: an explicit one also reloads, which open files forbid.
     """
     from .remote import ModalError, persistently
 

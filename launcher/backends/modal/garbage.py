@@ -9,7 +9,6 @@ from pathlib import Path
 from modal.types import FileEntry, FileEntryType
 
 from ...store.cache_use import KEY, RUN_ID
-from ...store.garbage import Garbage
 from ...store.records import State
 from ...store.runs import Run
 from .records import SUMMARY
@@ -68,7 +67,3 @@ def _may_be_running(summary: str) -> bool:
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         return any(State(status["state"]).is_active for status in json.loads(summary)["statuses"].values())
     return True
-
-
-def as_garbage(volume: str, name: str, size: int) -> Garbage:
-    return Garbage(Path(f"{volume}:", name), size)

@@ -22,6 +22,8 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 # Each of these may be served by either of two cards.
 _LOOSE_NAMES = ("A100", "H100", "B200+")
+# By card, the name under which Modal now offers it.
+RENAMED = {"a10g": "A10"}
 _MOST_CARDS = 8
 _FEWER_CARDS = {"A10": 4}
 # For the container to start its worker, and to commit the volume.
@@ -42,6 +44,8 @@ class FunctionRequest:
 def gpu_name(request: GpuRequest) -> str:
     if request.card.upper() in _LOOSE_NAMES:
         name = request.card.upper()
+    elif request.card.lower() in RENAMED:
+        name = RENAMED[request.card.lower()]
     elif request.card == ANY_CARD:
         name = "T4"
     elif not (name := next((card.modal for card in find_cards(request.card) if card.modal), "")):

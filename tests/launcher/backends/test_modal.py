@@ -23,6 +23,7 @@ def request(settings=None, **resources):
     ("asked", "sent"),
     [
         ("t4", "T4"),
+        ("a10g:4", "A10:4"),
         ("a100", "A100"),
         ("a100-80gb:8", "A100-80GB:8"),
         ("h100", "H100"),

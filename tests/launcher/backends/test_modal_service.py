@@ -12,7 +12,7 @@ from modal_volume import VolumeCopy, scan
 from sites import shell
 from workspaces import states, wait_until
 
-from jobs.runtime.checkpoint import checkpoint_interval
+from launcher_jobs.runtime.checkpoint import checkpoint_interval
 
 COMMIT = "c" * 40
 
@@ -66,7 +66,7 @@ def test_a_follower_waits_for_its_parents_commit_and_spills_stay_off_the_volume(
     service.background_seconds = 0.1
     script = """
         import os, pathlib
-        from jobs.runtime.spill import Spill
+        from launcher_jobs.runtime.spill import Spill
         from launcher.lane import Context
         output = pathlib.Path(os.environ["LAUNCH_OUTPUT"])
         spill = Spill(output)

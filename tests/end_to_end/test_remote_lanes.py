@@ -54,9 +54,8 @@ def test_the_pipeline_gives_the_same_metrics_and_model_everywhere(request, works
     }
     workspace.launch("fetch", "train")
     assert weights(remote["train"]) == weights(local["train"])
-    assert [Path(task["output"]).name for task in remote.values()] == [
-        Path(task["output"]).name for task in local.values()
-    ]
+    # A later step's key holds the version of each output that it reads, which is new each time that one is made.
+    assert Path(remote["import"]["output"]).name == Path(local["import"]["output"]).name
 
 
 def training(local, steps, **more):

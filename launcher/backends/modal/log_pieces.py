@@ -25,7 +25,7 @@ def _piece(log: Path, start: int) -> Path:
 def cut_piece(run: Run, task_id: str, summary: Summary) -> None:
     """Brings the summary's record of the task's log up to date."""
     log, start = run.log(task_id), summary.log_bytes.get(task_id, 0)
-    if (size := log.stat().st_size) == start:
+    if (size := log.stat().st_size) == summary.log_bytes.get(task_id):
         return
     before = summary.log_pieces.pop(task_id, ())
     # A cache hit replaces the log.

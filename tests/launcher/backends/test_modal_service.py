@@ -1,5 +1,6 @@
 """The Modal backend against the harsh sides of the service: kills, commits, errors and a volume that fills up."""
 
+import hashlib
 import stat
 import sys
 import threading
@@ -91,7 +92,7 @@ def test_following_a_log_reads_what_is_new_and_fetch_keeps_modes(modal, workspac
     wait_until(lambda: str(len(first)) in next(service.volume.glob("runs/*/modal-summary.json")).read_text())
     before = service.downloaded_bytes
     (gates / "open").touch()
-    assert follower.stdout.read() == "more\nend\n" and follower.wait() == 0
+    assert follower.communicate()[0] == "more\nend\n" and follower.returncode == 0
     assert service.downloaded_bytes - before < len(first) / 2
     output = Path(workspace.json("fetch", "--to", "copy")["tasks"][0]["output"])
     assert [stat.S_IMODE((output / name).stat().st_mode) for name in ("tool", "private")] == [0o755, 0o600]
@@ -123,8 +124,9 @@ def gated_hub(workspace, tiny_folder):
             path = tiny_folder / self.path.rpartition("/")[2]
             status = 401 if "Authorization" not in self.headers else 200 if path.is_file() else 404
             body = path.read_bytes() if status == 200 else b""
+            blob = hashlib.sha1(b"blob %d\0%s" % (len(body), body)).hexdigest()
             self.send_response(status)
-            headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{path.name}"', "Content-Length": len(body)}
+            headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{blob}"', "Content-Length": len(body)}
             errors = {401: {"X-Error-Code": "GatedRepo"}, 404: {"X-Error-Code": "EntryNotFound"}}
             for name, value in (headers | errors.get(status, {})).items():
                 self.send_header(name, value)

@@ -146,7 +146,9 @@ def gated_hub(workspace, tiny_folder):
 
 
 def test_a_gated_model_needs_its_token_among_the_secrets(modal, workspace, gated_hub):
-    spec = {"steps": {"import": {"lane": "model.import", "with": {"model": "owner/gated"}}}}
+    steps = {"import": {"lane": "model.import", "with": {"model": "owner/gated"}}}
+    # With its memory given, the lane need not be rehearsed.
+    spec = {"resources": {"memory": "2G"}, "steps": steps}
     error = modal.run(spec, status=2)["error"]
     assert "owner/gated is gated" in error and "secrets: [HF_TOKEN]" in error and not modal.handle.requests
     # No container may start, since it would ask the real hub.

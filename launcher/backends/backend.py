@@ -85,6 +85,9 @@ class Backend(ABC):
     def cancel(self, run: Run) -> None:
         """Asks for the run to stop, and does not wait for that."""
 
+    def remove_run(self, run: Run) -> None:  # noqa: B027
+        """Removes the backend's own copy of an ended run's folder, and nothing that other runs may share."""
+
     def has_strays(self, run: Run) -> bool:
         """For a run that has ended, whether it left processes behind. `cancel` is to end those too."""
         return False

@@ -1,1 +1,1 @@
-"""`launch doctor`: what this machine has, and what would stop a job on it."""
+"""`launch doctor`: what this machine or a site has, and what would stop a job there."""

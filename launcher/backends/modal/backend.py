@@ -205,6 +205,10 @@ class ModalBackend(Backend):
             cancel_call(call)
         self._has_cancelled = True
 
+    def remove_run(self, run: Run) -> None:
+        if (run.folder / SUBMISSION).exists():
+            self._store(run).remove(run.folder)
+
     def fetch_logs(self, run: Run, task_ids: Collection[str]) -> None:
         if not self._summary.submission and task_ids and (run.folder / SUMMARY).exists():
             self._summary = read_json(Summary, run.folder / SUMMARY)

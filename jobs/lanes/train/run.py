@@ -7,6 +7,7 @@ from statistics import fmean
 
 import numpy as np
 from lalamo import LanguageModel
+from lalamo.weight_matrix import FullPrecisionMatrix
 
 from launcher.lane import Context, LaneError, Metrics
 
@@ -66,7 +67,7 @@ def _require_own_original(student: AnyModel, original: AnyModel) -> None:
     if any(map(is_integer_matrix, linear_layers(original.decoder).values())):
         raise LaneError(f"this model is quantized. {ADVICE}", key="original")
     ours, theirs = (next(iter(embedding_layers(each.decoder).values())) for each in (student, original))
-    if not is_integer_matrix(ours) and not np.array_equal(stored_weights(ours), stored_weights(theirs)):
+    if isinstance(ours, FullPrecisionMatrix) and not np.array_equal(stored_weights(ours), stored_weights(theirs)):
         raise LaneError(f"this model's embedding table is not the student's. {ADVICE}", key="original")
 
 

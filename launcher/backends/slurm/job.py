@@ -35,13 +35,21 @@ def main(folder: Path, batch: str) -> bool:
     task_id = task_ids[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]
     _claim_task(records, number, task_id, task_ids)
     lease = Lease(run.task_folder(task_id), (number, int(os.environ.get("SLURM_RESTART_COUNT", 0))))
+    if not records.is_latest(number):
+        raise Superseded
     # If the worker fails unexpectedly, its processes may live on, and so the lease is not released.
-    status = _work(LeasedRun(run.home, run.id, lease), task_id, number)
+    status = _work(LeasedRun(run.home, run.id, lease), task_id)
     lease.check()
     lease.release()
     if status.state != State.PENDING:
         _pass_on(run, number)
     return status.state.is_done
+
+
+def work(home: str, run_id: str, task_id: str) -> None:
+    """What a job that the first release queued calls. Exits with an error unless the task is done."""
+    if not _work(Run.at(home, run_id), task_id).state.is_done:
+        sys.exit(1)
 
 
 def _own_job() -> str:
@@ -67,9 +75,7 @@ def _claim_task(records: Records, number: int, task_id: str, task_ids: list[str]
         raise Superseded
 
 
-def _work(run: LeasedRun, task_id: str, number: int) -> TaskStatus:
-    if not Records(run).is_latest(number):
-        raise Superseded
+def _work(run: Run, task_id: str) -> TaskStatus:
     run.enter()
     look_again(*map(run.task_folder, (task_id, *run.tasks[task_id].needs)), run.home.cache)
     resources = run.tasks[task_id].options.resources

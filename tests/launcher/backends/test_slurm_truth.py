@@ -2,11 +2,9 @@
 
 import json
 import signal
-import subprocess
 import sys
 import tarfile
 from datetime import datetime, timedelta
-from io import BytesIO
 
 import psutil
 import pytest
@@ -20,7 +18,7 @@ from launcher.backends.slurm.queue import Job, activity
 from launcher.store.home import Home
 from launcher.store.runs import Run
 
-RELEASE = "9279d5a"
+RELEASED_LAUNCHER = ROOT / "tests/stored/1/launcher.tar.gz"
 
 
 @pytest.mark.slow
@@ -135,9 +133,7 @@ def test_a_refused_resume_leaves_the_run_cancelled(request, workspace, site):
 
 def test_a_run_that_the_release_submitted_is_read_cancelled_and_resumed(slurm, workspace, tmp_path_factory):
     released = tmp_path_factory.mktemp("released")
-    with tarfile.open(
-        fileobj=BytesIO(subprocess.check_output(["git", "archive", RELEASE, "launcher"], cwd=ROOT))
-    ) as tar:
+    with tarfile.open(RELEASED_LAUNCHER) as tar:
         tar.extractall(released, filter="data")
     workspace.write("job.sh", CHECKPOINTING)
     steps = {

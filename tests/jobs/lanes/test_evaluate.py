@@ -59,7 +59,8 @@ def test_a_canned_answer_and_one_shared_prompt_are_left_out(run_lane, imported, 
     test = write_lines(tmp_path / "test.jsonl", chat(3, canned), chat(4), chat(5, canned), chat(2), chat(6))
     _, metrics = run_lane("eval", {"warn": warnings.append}, **models, data=test, held_out_from=train)
     _, clean = run_lane("eval", **models, data=write_lines(test, chat(4), chat(6)))
-    assert metrics == pytest.approx(clean | {"left_out": 3}, rel=1e-4) and "3 of the 5 sequences" in warnings[0]
+    close = {name: value if isinstance(value, str) else pytest.approx(value, rel=1e-4) for name, value in clean.items()}
+    assert metrics == close | {"left_out": 3} and "3 of the 5 sequences" in warnings[0]
 
 
 def test_repeated_prompts_are_refused_by_plan_if_an_earlier_step_reads_them(workspace, imported):

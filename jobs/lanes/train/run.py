@@ -55,10 +55,10 @@ def _refit(settings: Settings, context: Context, model: AnyModel, training: Spli
     """New codes for each of the student's integer matrices, in the format that it has now."""
     assert settings.original is not None
     original, matrices, (dataset, rows) = load_model(settings.original), linear_layers(model.decoder), training
-    _require_own_original(model, original)
     formats = {path: format_of(matrix) for path, matrix in matrices.items() if is_integer_matrix(matrix)}
     sketch = load_sketch_of(matrices | embedding_layers(model.decoder), settings.sketch)
     refitter = new_refitter(settings, context, model, original, formats, sketch)
+    _require_own_original(model, original)
     return refitter.run((dataset, rows[: settings.refit_samples]), held_out, settings.rows_at_once)
 
 

@@ -7,9 +7,9 @@ from ...base.typed import unstructure
 from ...base.units import Duration
 from ...control.command import command_options
 from ...control.requests import CommandRequest
+from ...control.trying_site import examine_site
 from ...doctor.examine import examine
 from ...doctor.finding import Finding, Verdict
-from ...doctor.site import examine_site
 from ...hardware.target import GpuRequest
 from ..options import command_request, json_option
 from ..render.text import notify, print_json, table

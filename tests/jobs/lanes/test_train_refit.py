@@ -91,8 +91,8 @@ def test_formats_are_kept_with_no_sketch_and_a_hugging_face_teacher(run_lane, im
 def test_bad_settings_name_their_key(run_lane, settings, quantized, tmp_path):
     other = write_random_model(tmp_path / "other", **TINY | {"layers": 1})
     for change, key, message in [
-        ({"original": None}, "sketch", "needs the teacher"),
-        ({"original": None, "sketch": None}, "steps", "needs the teacher"),
+        ({"original": None}, "sketch", "needs the unquantized model"),
+        ({"original": None, "sketch": None}, "steps", "needs the unquantized model"),
         ({"original": other}, "original", "other layers"),
         ({"sketch": quantized}, "sketch", "holds no sketch"),
     ]:

@@ -21,18 +21,18 @@ from ..base.files import try_lock
 from ..base.logs import tail
 from ..base.typed import structure
 from ..base.units import Duration
-from ..control.handle import RunHandle
-from ..control.requests import JobRequest, Notify
-from ..control.submitting import submit
+from ..doctor import on_node
+from ..doctor.finding import Finding, Verdict
+from ..doctor.site_findings import card_finding, node_findings
 from ..hardware.target import GpuRequest, UnknownCard
 from ..spec.schema import Resources
 from ..store.git import git
 from ..store.home import Home
 from ..store.records import Cause, State, TaskStatus
 from ..store.runs import Run, run_ids
-from . import on_node
-from .finding import Finding, Verdict
-from .site_findings import card_finding, node_findings
+from .handle import RunHandle
+from .requests import JobRequest, Notify
+from .submitting import submit
 
 _STEP = "doctor"
 _DEFAULT_ENDPOINT = "https://huggingface.co"

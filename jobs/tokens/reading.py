@@ -83,8 +83,15 @@ def _standalone(loaded: Any, folder: Path) -> Tokenizer:
         keep_text_whole(loaded.backend_tokenizer)
         tokenizer: Tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
         sample = _SAMPLE_TEXT.join(["", *loaded.special_tokens_map.values(), ""])
-        if tokenizer.encode(sample).ids == loaded.encode(sample):
-            return tokenizer
+        try:
+            if tokenizer.encode(sample).ids == loaded.encode(sample):
+                return tokenizer
+        except Exception as error:  # tokenizers raises no narrower type.
+            raise LaneError(
+                f"transformers reads the tokenizer of {folder} as a {type(loaded).__name__}, which fails on plain text "
+                f"({error}). To use tokenizer.json as it is, set `tokenizer_class` in tokenizer_config.json to "
+                "PreTrainedTokenizerFast."
+            ) from None
     raise LaneError(
         f"the tokenizer_class of {folder}, {type(loaded).__name__}, encodes text with Python code that lalamo cannot "
         "run. Save the tokenizer as a tokenizer.json, with the class PreTrainedTokenizerFast."

@@ -44,6 +44,9 @@ def test_the_logits_are_those_of_transformers(saved_by_transformers, run_lane, t
     folder = saved_by_transformers / str(number)
     for path in tiny_folder.glob("tokenizer*"):
         shutil.copy(path, folder)
+    # Or transformers would take the architecture's own class, which is not this tokenizer's.
+    settings = json.loads((path := folder / "tokenizer_config.json").read_text())
+    path.write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}))
     expected = np.array(json.loads((folder / "logits.txt").read_text()), np.float32)
     assert expected.std() > 0.1
     output, _ = run_lane("model.import", model=folder)

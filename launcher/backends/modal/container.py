@@ -37,17 +37,20 @@ _COMMIT_SECONDS = 1800
 _TICKET_SECONDS = 120
 
 
-def work(volume: "modal.Volume", home: str, run_id: str, task_id: str, stop_after: float, ticket: str) -> str | None:
+def work(
+    volume: "modal.Volume", home: str, run_id: str, task_id: str, stop_after: float, ticket: str = ""
+) -> str | None:
     """Returns what went wrong, unless the worker has recorded a status.
 
     While the worker runs there are only background commits: an explicit one also reloads, which open files forbid.
+    The first release's coordinator gives no ticket.
     """
     from .remote import ModalError, persistently
 
     deadline, run = time.monotonic() + stop_after, Run.at(home, run_id)
     presence = presence_file(run, task_id)
     try:
-        if not _holds_ticket(volume, run, task_id, ticket):
+        if ticket and not _holds_ticket(volume, run, task_id, ticket):
             return "the coordinator did not record its call"
         if presence.exists() and presence.read_text() == ticket:
             _count_preemption(run, task_id)

@@ -82,13 +82,16 @@ def test_a_stopped_child_gets_to_save_its_work(workspace):
 
 @pytest.mark.parametrize("supervisor", ["alive", "dead"])
 def test_cancel_kills_a_worker_that_is_stuck(workspace, supervisor):
-    """The worker reads this file after its child. Opening a pipe that nobody writes to blocks, as a hung disk does."""
-    run, tree = start_tree(workspace)
-    os.mkfifo(workspace.path / ".launch/runs" / run / "tasks/a/usage.json")
+    """The worker checks its input's seal after its child. A pipe that nobody writes to blocks, as a hung disk does."""
+    write_spec(workspace, env={"INPUT": "${output:first}"})
+    workspace.json("run", "spec.yaml", "steps.first={command: [echo], cache: true}", "--detach")
+    tree, (seal,) = tree_of(workspace), workspace.path.glob(".launch/cache/v1/*.seal")
+    seal.unlink()
+    os.mkfifo(seal)
     if supervisor == "dead":
         tree["supervisor"].kill()
     result = workspace.launch("cancel", "--json")
-    assert states(json.loads(result.stdout)) == CANCELLED and living(tree) == []
+    assert states(json.loads(result.stdout)) == CANCELLED | {"first": "succeeded"} and living(tree) == []
     assert "Waiting for run" in result.stderr
 
 

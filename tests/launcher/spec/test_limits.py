@@ -1,7 +1,6 @@
 """A spec past the limits is refused with a clear error, by a process that may use only 1 GB."""
 
 import json
-import resource
 import subprocess
 import sys
 
@@ -49,13 +48,12 @@ CASES = {
 
 def refusal(workspace, *overrides):
     done = subprocess.run(
-        [sys.executable, "-m", "launcher", "plan", "s.yaml", *overrides],
+        ["prlimit", f"--as={2**30}", sys.executable, "-m", "launcher", "plan", "s.yaml", *overrides],
         cwd=workspace.path,
         env=workspace.env | {"LONG": "x" * 10**5},
         capture_output=True,
         text=True,
         timeout=120,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30)),
     )
     assert done.returncode == 2 and len(done.stderr) < 1000, done.stderr[-1000:]
     assert any(limit in done.stderr for limit in ("16 MiB", "64", "32 deep", "100000", "limit of 10000")), done.stderr

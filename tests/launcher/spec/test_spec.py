@@ -226,7 +226,7 @@ def lane(name, settings, more=""):
         ("steps: {a: {lane: quantize}}", [], ["steps.a.with.model", "required"]),
         ("steps: {a: {lane: model.import, with: {model: nowhere}}}", [], ["steps.a.with.model", "neither a folder"]),
         (lane("quantize", "bit: 4"), [], ["spec.yaml:4", "steps.a.with.bit", "'bits'"]),
-        (lane("quantize", "group_size: 33"), [], ["steps.a.with.group_size", "'32'"]),
+        (lane("quantize", "group_size: 33"), [], ["steps.a.with.group_size", "Choose from: 32, 64, 128."]),
         (lane("quantize", "method: yaqa"), [], ["steps.a.with.method", "needs a sketch"]),
         (lane("quantize", "sketch: nowhere"), [], ["steps.a.with.sketch", "no file or folder"]),
         (lane("quantize", "bits: 4", "shards: 2"), [], ["steps.a.shards", "cannot be sharded"]),

@@ -45,8 +45,6 @@ DAMAGE = {
     "records of another shape": (lambda folder: write_records(folder, lambda _: "[1]"), True),
     "no records": (lambda folder: [path.unlink() for path in folder.glob("run*.json")], True),
     "an unknown backend": (as_backend("gone", "unused"), True),
-    "empty job ids": (as_backend("slurm", "slurm/jobs.json"), True),
-    "an empty submission": (as_backend("modal", "modal-submission.json"), True),
     "an empty status": (lambda folder: (folder / "tasks/a/status.json").write_text(""), False),
     "a status of another shape": (lambda folder: (folder / "tasks/a/status.json").write_text("{}"), False),
     "no tasks folder": (lambda folder: shutil.rmtree(folder / "tasks"), False),
@@ -73,6 +71,22 @@ def test_gc_keeps_what_a_damaged_run_may_use_and_goes_on(workspace, kind):
         assert states(workspace.json("resume")) == {"a": "cached"}
     workspace.launch("gc", damaged["run"])
     assert not folder.exists() and list(one.parent.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("backend", "record", "status", "reason"),
+    [("slurm", "slurm/jobs.json", 2, "is still running"), ("modal", "modal-submission.json", 0, "its files on modal")],
+)
+def test_a_damaged_run_stays_while_its_backend_cannot_be_asked(workspace, backend, record, status, reason):
+    workspace.write("spec.yaml", CACHED)
+    damaged, other = (workspace.json("run", "spec.yaml", f"vars.word={word}") for word in ("one", "two"))
+    one, two = (Path(document["tasks"][0]["output"]) for document in (damaged, other))
+    as_backend(backend, record)(folder := workspace.path / ".launch/runs" / damaged["run"])
+    assert workspace.launch("status").stderr == ""
+    assert workspace.launch("gc", other["run"]).stderr.count(f"{record} is damaged") == 1
+    assert not two.exists() and not folder.with_name(other["run"]).exists()
+    assert reason in workspace.launch("gc", damaged["run"], status=status).stderr
+    assert (one / "word").read_text() == "one\n" and folder.is_dir()
 
 
 def test_with_its_record_and_a_status_lost_a_run_may_use_anything(workspace):

@@ -20,6 +20,8 @@ from dataclasses import MISSING, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .base.phases import phase
+
 __all__ = [
     "Context",
     "Curve",
@@ -34,6 +36,7 @@ __all__ = [
     "Unknowable",
     "halvings",
     "link_or_copy",
+    "phase",
     "scratch_folder",
     "setting",
 ]

@@ -8,10 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from safetensors.numpy import save_file
 
+from launcher.lane import phase
+
 # A subfolder of the output of a running lane. It holds what a later attempt needs in order to resume.
 UNFINISHED = "unfinished"
 
 
+@phase("disk")
 def save_arrays(path: Path, arrays: Mapping[str, ArrayLike], metadata: dict[str, str] | None = None) -> None:
     """Writes a safetensors file atomically: an interrupted task leaves either the whole file or none."""
     path.parent.mkdir(exist_ok=True)

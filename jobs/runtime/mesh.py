@@ -10,6 +10,8 @@ from jax.experimental import multihost_utils
 from jaxtyping import Array
 from lalamo.utils.sharding import LogicalAxis, ShardingConfig
 
+from launcher.lane import phase
+
 from .compiled import current_rehearsal, placeholder_array
 
 _LAYOUTS = {
@@ -52,6 +54,7 @@ def batch_rows(sharding: ShardingConfig, batch_size: int) -> int:
     return batch_size + -batch_size % axis_size(sharding, LogicalAxis.BATCH)
 
 
+@phase("transfer")
 def put(array: np.ndarray, sharding: jax.sharding.Sharding, dtype: np.dtype | None = None) -> Array:
     """Copies a host array to the devices. A rehearsal only counts its memory."""
     if rehearsal := current_rehearsal():
@@ -63,6 +66,12 @@ def put(array: np.ndarray, sharding: jax.sharding.Sharding, dtype: np.dtype | No
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
+def wait_for[Tree](tree: Tree) -> Tree:
+    """Waits until the devices have computed these arrays."""
+    with phase("device"):
+        return cast(Tree, jax.block_until_ready(tree))
+
+
 def to_host[Tree](tree: Tree) -> Tree:
     """The same tree with numpy arrays, gathered from all nodes. A rehearsal gets placeholders."""
     if current_rehearsal():
@@ -71,7 +80,9 @@ def to_host[Tree](tree: Tree) -> Tree:
     def gathered(array: Array) -> object:
         return array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True)
 
-    return cast(Tree, jax.device_get(jax.tree.map(gathered, tree)))
+    wait_for(tree)
+    with phase("transfer"):
+        return cast(Tree, jax.device_get(jax.tree.map(gathered, tree)))
 
 
 def put_batch(sharding: ShardingConfig, array: np.ndarray, rows: int) -> Array:

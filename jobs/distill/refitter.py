@@ -28,7 +28,8 @@ from ..runtime.nodes import from_first_node
 from ..runtime.spill import Spill
 from ..sketch.fisher import Factors
 from ..sketch.store import Sketch
-from .regression import Moments, add_moments, dequantize, empty_moments, fit_matrix, record_inputs
+from .moments import Moments, add_moments, empty_moments, record_inputs
+from .regression import dequantize, fit_matrix
 from .streams import ActivationStream
 from .updates import with_arrays
 

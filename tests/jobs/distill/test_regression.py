@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from random_model import TINY
 
-from launcher_jobs.distill.regression import Moments, Recording, add_moments, empty_moments, fit_matrix
+from launcher_jobs.distill.moments import Moments, Recording, add_moments, empty_moments
+from launcher_jobs.distill.regression import fit_matrix
 from launcher_jobs.sketch.fisher import Factors
 from launcher_jobs.sketch.symmetric import from_panels
 

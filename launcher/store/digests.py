@@ -8,10 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..base.files import read_json, write_json
+from ..base.threads import map_reading
 from .home import Home
 
 # Smaller files are hashed every time, so that two edits within one tick of the clock cannot look the same.
 _REMEMBERED_BYTES = 8 * 2**20
+# A larger file is hashed in pieces of this size, side by side. One core takes seconds for each GiB of a model.
+_PIECE_BYTES = 64 * 2**20
+_READ_BYTES = 2**20
 
 # A file's size, modification time, inode and inode time. Its contents cannot change while these stay the same.
 type Stamp = tuple[int, ...]
@@ -28,6 +32,20 @@ def stamp_of(path: str) -> Stamp | None:
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _contents_digest(path: Path, size: int) -> str:
+    with path.open("rb") as file:
+        if size <= _PIECE_BYTES:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+        def piece_digest(start: int) -> str:
+            digest = hashlib.sha256()
+            for offset in range(start, min(start + _PIECE_BYTES, size), _READ_BYTES):
+                digest.update(os.pread(file.fileno(), _READ_BYTES, offset))
+            return digest.hexdigest()
+
+        return digest_of(map_reading(piece_digest, range(0, size, _PIECE_BYTES), size))
 
 
 class Digests:
@@ -77,8 +95,7 @@ class Digests:
         if memo is not None:
             with suppress(OSError, ValueError):
                 return read_json(str, memo)
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        digest = _contents_digest(path, stat.st_size)
         if memo is not None:
             with suppress(OSError):
                 write_json(memo, digest)

@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 
 from ..base.errors import LaunchError
 from ..base.files import write_text
+from ..base.threads import map_reading
 
 FORMAT = 1
 
@@ -45,7 +46,9 @@ class Seal:
 
     @classmethod
     def of(cls, folder: Path, version: str | None = None, *, trusts_times: bool = True) -> Self:
-        marks = {name: _mark(folder / name, status) for name, status in files_in(folder)}
+        files = dict(files_in(folder))
+        size = sum(status.st_size for status in files.values())
+        marks = dict(zip(files, map_reading(lambda name: _mark(folder / name, files[name]), files, size), strict=True))
         return cls(version=version or os.urandom(8).hex(), marks=marks, trusts_times=trusts_times)
 
     @classmethod

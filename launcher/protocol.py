@@ -57,7 +57,7 @@ class LaneCall(Call):
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """What a child reports about its use of memory. It is written as the lane starts, and again as it ends."""
+    """What a child reports about its use of memory and time. It is written as the lane starts, goes on and ends."""
 
     former_names: ClassVar = {"rung": "memory_settings"}
 
@@ -66,6 +66,9 @@ class Usage:
     can_lower: bool = False
     # The peak on the fullest device.
     device_mib: int | None = None
+    # When the child was ready to load the lane, as a Unix time, and its seconds by phase since then.
+    began: float | None = None
+    phases: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

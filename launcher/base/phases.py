@@ -3,8 +3,13 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+START, COMPILE, DISK = "start", "compile", "disk"
+# What is left of a task's time.
+OTHER = "other"
+PHASES = (START, "load", COMPILE, "device", "transfer", DISK)
 
 _seconds: dict[str, float] = defaultdict(float)
 # For each phase that is open, outermost first, the time that phases inside it have taken.
@@ -35,3 +40,10 @@ def phase(name: str) -> Iterator[None]:
 def phase_seconds() -> dict[str, float]:
     """The time that this process has spent in each phase so far."""
     return dict(_seconds)
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """The usual phases, then those that a lane has named itself, and then the rest of the time."""
+    present = set(names)
+    ordered = dict.fromkeys([*PHASES, *sorted(present - {OTHER}), OTHER])
+    return [name for name in ordered if name in present]

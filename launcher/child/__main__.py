@@ -14,7 +14,6 @@ from typing import Any
 from ..base.errors import BadValue
 from ..base.files import read_json, write_json
 from ..base.secrets import declare, hide_in_childs_text
-from ..hardware.memory import MIB
 from ..lane import Context, Lane, LaneError
 from ..plugins import load_lane
 from ..protocol import METRICS_FILE, WARNINGS_FILE, LaneCall, Progress, Usage
@@ -22,6 +21,8 @@ from .collector import spare_old_objects
 from .curves import CurveWriter
 from .ladder import AUTO, LadderSearch, ladder_of, lowest
 from .settings import filled_settings
+from .timing import time_imports_and_compilation
+from .usage import UsageFile
 
 _SECONDS_BETWEEN_WRITES = 0.2
 
@@ -29,8 +30,8 @@ _SECONDS_BETWEEN_WRITES = 0.2
 class _ProgressFile:
     """A lane's `Context.progress`. Writes the progress and its expected end to a file, a few times a second."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, usage_file: UsageFile) -> None:
+        self._path, self._usage_file = path, usage_file
         self._label: str | None = None
         self._written_at = 0.0
         self._first_done = 0
@@ -50,6 +51,7 @@ class _ProgressFile:
             shown = hide_in_childs_text(str(label))
             write_json(self._path, Progress(label=shown, done=int(done), total=int(total), ends=ends))
             self._written_at = now
+            self._usage_file.refresh()
 
 
 def _fit_to_memory(lane: Lane[Any], settings: Any, context: Context, call: LaneCall) -> tuple[object, Usage]:
@@ -69,33 +71,22 @@ def _fit_to_memory(lane: Lane[Any], settings: Any, context: Context, call: LaneC
     return replace(settings, **memory_settings), usage
 
 
-def _device_peak_mib() -> int | None:
-    """The peak memory of the fullest device, or None if the lane never started JAX or it keeps no count."""
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    if bridge is None or not bridge.backends_are_initialized():
-        return None
-    peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in bridge.local_devices()]
-    return round(max(peaks) / MIB) or None
-
-
 def run_lane(call: LaneCall) -> int:
     """Runs the lane, or merges its shards, and returns the exit status. Only the first node writes results."""
     output, is_first_node = Path(call.output), call.node.index == 0
     declare(call.secrets)
+    usage_file = UsageFile(Path(call.usage_file) if is_first_node and call.usage_file else None)
 
     def warn(message: str) -> None:
         print(f"warning: {message}", file=sys.stderr)
         with (output / WARNINGS_FILE).open("a", encoding="utf-8", errors="replace") as file:
             print(" ".join(hide_in_childs_text(message).split()), file=file)
 
-    def record(usage: Usage) -> None:
-        if is_first_node and call.usage_file:
-            write_json(Path(call.usage_file), usage)
-
     context = replace(call.context(output), node=call.node, attempt=call.attempt, warn=lambda _: None)
     curves = CurveWriter(output)
     if is_first_node:
-        context = replace(context, progress=_ProgressFile(Path(call.progress_file)), warn=warn, log=curves)
+        progress = _ProgressFile(Path(call.progress_file), usage_file)
+        context = replace(context, progress=progress, warn=warn, log=curves)
     lane, key = load_lane(call.lane), ("steps", call.step, "with")
     try:
         with filled_settings(lane.settings, call.settings, call.folders, key) as settings:
@@ -104,9 +95,8 @@ def run_lane(call: LaneCall) -> int:
                 metrics = lane.merge(settings, [Path(folder) for folder in call.merges], context)
             else:
                 settings, usage = _fit_to_memory(lane, settings, context, call)
-                record(usage)
+                usage_file.note_memory_settings(usage)
                 metrics = lane.run(settings, context)
-                record(replace(usage, device_mib=_device_peak_mib()))
     except LaneError as error:
         print(f"error: {BadValue((*key, error.key) if error.key else key[:2], str(error))}", file=sys.stderr)
         return 1
@@ -115,6 +105,7 @@ def run_lane(call: LaneCall) -> int:
         return 1
     finally:
         curves.close()
+        usage_file.close()
     if is_first_node:
         (output / METRICS_FILE).write_text(json.dumps(dict(metrics or {}), default=float))
     return 0
@@ -122,4 +113,6 @@ def run_lane(call: LaneCall) -> int:
 
 if __name__ == "__main__":
     spare_old_objects()
-    sys.exit(run_lane(read_json(LaneCall, Path(sys.argv[1]))))
+    lane_call = read_json(LaneCall, Path(sys.argv[1]))
+    time_imports_and_compilation()
+    sys.exit(run_lane(lane_call))

@@ -191,8 +191,8 @@ def _reset_statuses(run: Run, tasks: Sequence[PlannedTask]) -> None:
             cache.record_hit(run, planned.task.id, planned.hit)
         elif planned.task.id in started:
             earlier = run.status(planned.task.id)
-            kept = {name: getattr(earlier, name) for name in ("attempts", "seconds", "cost", "too_large", "key")}
-            run.set_status(planned.task.id, TaskStatus(**kept))
+            kept = ("attempts", "seconds", "phases", "cost", "too_large", "key")
+            run.set_status(planned.task.id, TaskStatus(**{name: getattr(earlier, name) for name in kept}))
 
 
 def _announce(run: Run, tasks: Sequence[PlannedTask], backend: Backend, notify: Notify) -> None:

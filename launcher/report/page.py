@@ -14,7 +14,7 @@ from ..store.records import State, TaskStatus
 from ..store.runs import overall_state
 from .charts import Chart, lay_out_graph
 from .curves import MOST_CURVES, Points, is_number, read_curves
-from .results import Results, brevity_note, brief_differences, difference_table, metric_tables, task_table
+from .results import Results, brevity_note, brief_differences, difference_table, metric_tables, phase_tables, task_table
 
 
 def render_page(runs: Sequence[Results]) -> tuple[str, list[str]]:
@@ -63,6 +63,7 @@ def _run_sections(results: Results) -> dict[str, object]:
         "nodes": lay_out_graph({step: list(others) for step, others in needs.items()}),
         "steps": {step: (_step_state(of_step), len(of_step)) for step, of_step in statuses.items()},
         "tasks": task_table(results),
+        "phases": phase_tables(results.tasks),
         "metrics": metric_tables(results.tasks),
         "plans": _plans(results),
     }

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from ..base.phases import in_order
 from ..base.text import shorten
 from ..base.typed import unstructure
 from ..lane import Display
@@ -16,7 +17,12 @@ from ..spec.tree import flatten
 from ..store.records import TaskStatus
 from ..store.runs import Run
 
-_HEADINGS = {"seconds": "time (s)", "device_mib": "device peak (MiB)", "host_mib": "host peak (MiB)"}
+_HEADINGS = {
+    "seconds": "time (s)",
+    "device_mib": "device peak (MiB)",
+    "host_mib": "host peak (MiB)",
+    "gpu_busy": "card busy (%)",
+}
 # In the tables for people.
 _MOST_METRICS_SHOWN = 30
 _LONGEST_CELL = 120
@@ -48,16 +54,38 @@ def _usage(task: Task, status: TaskStatus) -> dict[str, object]:
         "device_mib": status.device_mib,
         "host_mib": status.host_mib,
         "cost": status.cost,
+        "gpu_busy": status.gpu_busy,
     }
 
 
 def task_table(results: Results) -> Table:
     """For people: each task's state, card, time, memory and cost. A column with nothing in it is left out."""
     rows = [
-        _usage(task, status) | {"task": task.label, "detail": _detail(status) or None} for task, status in results.tasks
+        _usage(task, status)
+        | {"task": task.label, "gpu_busy": _percent(status.gpu_busy), "detail": _detail(status) or None}
+        for task, status in results.tasks
     ]
     columns = [name for name in rows[0] if name != "step" and any(row[name] is not None for row in rows)]
     return Table([_HEADINGS.get(name, name) for name in columns], [[row[name] for name in columns] for row in rows])
+
+
+def _percent(share: float | None) -> int | None:
+    return None if share is None else round(100 * share)
+
+
+def phase_tables(tasks: Sequence[tuple[Task, TaskStatus]]) -> list[Table]:
+    """For people: each lane's seconds by phase. There is no table if no task has any."""
+    names = in_order(name for _, status in tasks for name in status.phases)
+    rows = [
+        [task.label, *(round(status.phases.get(name, 0.0), 1) for name in names)]
+        for task, status in tasks
+        if status.phases
+    ]
+    return [Table(["task", *(f"{name} (s)" for name in names)], rows)] if rows else []
+
+
+def _phase_columns(status: TaskStatus) -> dict[str, float]:
+    return {f"phases.{name}": seconds for name, seconds in status.phases.items()}
 
 
 def _detail(status: TaskStatus) -> str:
@@ -106,7 +134,7 @@ def metric_tables(tasks: Iterable[tuple[Task, TaskStatus]]) -> list[Table]:
 
 def flat_table(results: Results, notify: Callable[[str], None]) -> Table:
     """For programs: a row for each task, with its sweep values and its metrics as further columns."""
-    own = [_usage(task, status) | task.point for task, status in results.tasks]
+    own = [_usage(task, status) | _phase_columns(status) | task.point for task, status in results.tasks]
     names = dict.fromkeys(name for _, status in results.tasks for name in status.metrics)
     column_of = _metric_columns(list(names)[:_MOST_METRIC_COLUMNS], {name for row in own for name in row})
     if len(column_of) < len(names):

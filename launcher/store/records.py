@@ -109,6 +109,10 @@ class TaskStatus:
     # Peak memory: on the host that of the largest process, and on one device that of a lane's arrays.
     host_mib: int | None = None
     device_mib: int | None = None
+    # A lane's seconds by phase, over all attempts. Unlike `seconds` they include making the key and publishing.
+    phases: dict[str, float] = field(default_factory=dict)
+    # From 0 to 1, the share of the last attempt's time in which its cards ran a kernel.
+    gpu_busy: float | None = None
 
     def lost(self, detail: str) -> Self:
         """As a failure whose worker ended without recording a result."""

@@ -16,6 +16,7 @@ from .lease import Lease
 from .meter import OVER_BUDGET, Meter
 from .processes import Parent
 from .secrets import redacting, scrub_results
+from .utilization import Utilization
 
 # A scheduler's warning that the allocation is about to end.
 TIME_WARNING = signal.SIGUSR2
@@ -41,6 +42,7 @@ class Attempt:
     # The backend's own limit, on the clock of `time.monotonic`.
     deadline: float | None
     meter: Meter
+    utilization: Utilization
     lease: Lease | None = None
 
     def supervise(self, parent: Parent) -> Failure | None:
@@ -53,7 +55,8 @@ class Attempt:
             except OSError as error:
                 name = error.filename or self.invocation.arguments[0]
                 return Failure(Cause.FAILED, f"cannot start {name}: {error.strerror}")
-            interruption = self._wait(parent, child.pid)
+            with self.utilization.sampling():
+                interruption = self._wait(parent, child.pid)
             if interruption and interruption.cause == Cause.TIMEOUT:
                 interruption = replace(interruption, has_checkpoint=self._end_with_checkpoint(parent, child.pid))
             else:

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..base.errors import LaunchError
 from ..base.files import read_json, try_lock
+from ..base.phases import DISK
 from ..lane import link_or_copy
 from ..protocol import Usage
 from ..rules.here import raise_refusals
@@ -32,6 +33,8 @@ from .node import node_command
 from .processes import Parent
 from .production import Production
 from .retries import count_failure
+from .timesheet import Timesheet
+from .utilization import Utilization
 
 
 class _Cancelled(BaseException):
@@ -53,6 +56,7 @@ class Worker:
         self._allocation = allocation
         self._code = code or Code.read(run)
         self._status = run.status(task_id)
+        self._timesheet = Timesheet(self._status.phases)
 
     def work(self) -> TaskStatus:
         """Runs the task, and returns its final status. That is pending if the backend is to start the task again."""
@@ -136,13 +140,22 @@ class Worker:
             if failure := self._attempt_with_retries(plan, production.begin()):
                 production.leave_unfinished()
                 return failure
-            with self._until_cancelled():
-                seal = production.seal()
-            if self._lease:
-                # NFS may remember a folder that is gone, but a write has to go to its server.
-                self._update()
-            self._status = production.publish(self._status, seal, self._lease)
+            with self._timesheet.phase(DISK):
+                self._publish(production)
+            self._status = replace(self._status, phases=self._phases())
         return None
+
+    def _publish(self, production: Production) -> None:
+        with self._until_cancelled():
+            seal = production.seal()
+        if self._lease:
+            # NFS may remember a folder that is gone, but a write has to go to its server.
+            self._update()
+        self._status = production.publish(self._status, seal, self._lease)
+
+    def _phases(self) -> dict[str, float]:
+        """A command does not say what its time goes to."""
+        return self._timesheet.seconds() if self._task.lane else {}
 
     @contextmanager
     def _until_cancelled(self) -> Iterator[None]:
@@ -211,7 +224,7 @@ class Worker:
         if self._status.attempts > 1:
             with run.log(task.id).open("a") as log:
                 log.write(f"\n--- attempt {self._status.attempts} ---\n")
-        started = time.monotonic()
+        started, utilization = time.monotonic(), Utilization(plan.target.real_cards)
         failure = Attempt(
             invocation=self._invocation(plan, folder),
             resources=task.options.resources,
@@ -221,11 +234,13 @@ class Worker:
             seconds_used=self._status.seconds_used,
             deadline=self._allocation.deadline,
             meter=meter,
+            utilization=utilization,
             lease=self._lease,
         ).supervise(self._parent)
         if self._lease:
             self._lease.check()
         usage, status = self._usage(), self._status
+        self._timesheet.add_attempt(usage)
         is_oom = failure is not None and failure.cause == Cause.OOM
         self._status = replace(
             status,
@@ -233,6 +248,8 @@ class Worker:
             seconds_used=status.seconds_used + time.monotonic() - started,
             host_mib=max(status.host_mib or 0, self._parent.peak_kib // 1024),
             device_mib=usage.device_mib,
+            phases=self._phases(),
+            gpu_busy=utilization.share,
             too_large=usage.memory_settings if is_oom and usage.can_lower else status.too_large,
         )
         return failure and replace(failure, can_lower=usage.can_lower)

@@ -4,7 +4,15 @@ import click
 
 from ...base.errors import LaunchError
 from ...control.reporting import write_report
-from ...report.results import Table, brief_differences, difference_table, flat_table, metric_tables, task_table
+from ...report.results import (
+    Table,
+    brief_differences,
+    difference_table,
+    flat_table,
+    metric_tables,
+    phase_tables,
+    task_table,
+)
 from ..options import complete_runs, json_option, run_argument
 from ..render.summary import print_warnings
 from ..render.text import notify, print_json, printable, table, write_csv
@@ -33,7 +41,7 @@ def report(run_id: str | None, other: str | None, html: Path | None, csv_file: s
         listed = [dict(zip(("task", "key", "first", "second") if other else header, row, strict=True)) for row in rows]
         print_json({"run": runs[0].run.id, "html": str(html), "differences" if other else "tasks": listed})
     elif csv_file != "-":
-        one = [task_table(runs[0]), *metric_tables(runs[0].tasks)]
+        one = [task_table(runs[0]), *phase_tables(runs[0].tasks), *metric_tables(runs[0].tasks)]
         tables = [brief_differences(Table(header, rows))] if other else one
         shown = [table(*each) or "The two runs do not differ." for each in tables]
         click.echo("\n\n".join([*shown, printable(f"Report: {html}")]))

@@ -23,7 +23,7 @@ from .text import clock, describe_task, notify, print_json, printable, say, show
 
 # The fields of a task's status that its JSON document has as they are.
 _OUTCOME_FIELDS = ("state", "cause", "detail", "diagnosis", "attempts", "metrics", "warnings")
-_USAGE_FIELDS = ("started", "finished", "seconds", "cost", "host_mib", "device_mib")
+_USAGE_FIELDS = ("started", "finished", "seconds", "cost", "host_mib", "device_mib", "phases", "gpu_busy")
 _LAST_LINES = 15
 _LONGEST_LINE = 500
 _MOST_FAILURES_SHOWN = 5

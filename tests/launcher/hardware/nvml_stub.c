@@ -13,6 +13,10 @@ int nvmlDeviceGetNumGpuCores(long handle, unsigned *cores) { *cores = 1280; retu
 int nvmlDeviceGetMaxMigDeviceCount(long handle, unsigned *count) { *count = 7; return OK; }
 int nvmlDeviceGetAttributes_v2(long handle, unsigned *attributes) { attributes[0] = 16; return OK; }
 
+int nvmlShutdown(void) { return OK; }
+int nvmlDeviceGetHandleByUUID(const char *uuid, long *handle) { *handle = atol(uuid + strlen("GPU-")); return OK; }
+int nvmlDeviceGetUtilizationRates(long handle, unsigned *rates) { rates[0] = 40 * handle; return OK; }
+
 int nvmlDeviceGetName(long handle, char *text, unsigned size) {
     const char *names[] = {"NVIDIA Z9", "NVIDIA H100 80GB HBM3", "NVIDIA H100 80GB HBM3 MIG 1g.10gb"};
     strcpy(text, names[handle - 1]);

@@ -124,6 +124,13 @@ def test_nvml_comes_before_nvidia_smi(nvml):
     ]
 
 
+def test_a_commands_report_says_how_busy_its_card_was(nvml):
+    nvml.write("spec.yaml", "steps: {wait: {command: [sleep, '2'], resources: {gpu: any}}}")
+    assert nvml.json("run", "spec.yaml")["tasks"][0]["gpu_busy"] == 0.4
+    header, row = nvml.launch("report").stdout.splitlines()[:2]
+    assert row[header.index("card busy (%)") :].split()[0] == "40"
+
+
 def test_when_nvml_fails_nvidia_smi_is_asked_and_when_both_do_both_are_named(nvml):
     nvml.env["STUB_INIT_STATUS"] = "18"
     assert [device["card"] for device in nvml.json("devices")["devices"]] == ["t4"]

@@ -4,59 +4,21 @@ Arguments that this script does not know go to `launch run`, as in `--gpu t4:2 -
 """
 
 import argparse
-import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import psutil
+from measuring import ROOT, Measured, launch_environment, measure_launch
 
 from launcher.cli.render.text import table
 
-ROOT = Path(__file__).parent.parent
-SAMPLE_SECONDS = 0.2
-
-
-class Measured(NamedTuple):
-    document: dict[str, Any]
-    seconds: float
-    # The resident memory of all the run's processes together, by the time at which it was read.
-    memory_mib: dict[float, float]
-
-    def peak_mib(self, task: dict[str, Any]) -> float:
-        return max(
-            (mib for when, mib in self.memory_mib.items() if task["started"] <= when <= task["finished"]), default=0
-        )
-
-
-def resident_mib(root: psutil.Process) -> float:
-    total = 0
-    with suppress(psutil.Error):
-        for process in (root, *root.children(recursive=True)):
-            with suppress(psutil.Error):
-                total += process.memory_info().rss
-    return total / 2**20
-
 
 def measure(arguments: list[str], home: Path) -> Measured:
-    command = [sys.executable, "-P", "-m", "launcher", "run", str(ROOT / "configs/qad.yaml"), *arguments, "--json"]
-    memory, started = {}, time.monotonic()
-    with tempfile.TemporaryFile() as output:
-        launch = psutil.Popen(command, env=os.environ | {"LAUNCH_HOME": str(home)}, stdout=output)
-        while launch.poll() is None:
-            memory[time.time()] = resident_mib(launch)
-            with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
-                launch.wait(SAMPLE_SECONDS)
-        if launch.returncode:
-            sys.exit(launch.returncode)
-        output.seek(0)
-        return Measured(json.load(output), time.monotonic() - started, memory)
+    measured = measure_launch(["run", str(ROOT / "configs/qad.yaml"), *arguments], launch_environment(home))
+    if measured.exit_status:
+        sys.exit(measured.exit_status)
+    return measured
 
 
 def show(first: Measured, second: Measured) -> None:

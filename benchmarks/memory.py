@@ -7,7 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from main_job import ROOT, measure
+from main_job import measure
+from measuring import ROOT
 
 from launcher.cli.render.text import table
 

@@ -16,6 +16,11 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
+def windows_of(text: Path, tokenizer: Any, samples: int, tokens: int) -> torch.Tensor:
+    ids = tokenizer(text.read_text(encoding="utf-8"), add_special_tokens=False)["input_ids"]
+    return torch.tensor(ids[: samples * tokens]).reshape(samples, tokens)
+
+
 def gptq(model: Any, tokenizer: Any, windows: torch.Tensor) -> None:
     from datasets import Dataset
     from llmcompressor import oneshot
@@ -56,8 +61,7 @@ def main(method: str, name: str, text: str, samples: str, tokens: str, output: s
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(source)
     names = [name for name, _ in model.named_parameters()]
-    ids = tokenizer(Path(text).read_text(encoding="utf-8"), add_special_tokens=False)["input_ids"]
-    windows = torch.tensor(ids[: int(samples) * int(tokens)]).reshape(-1, int(tokens))
+    windows = windows_of(Path(text), tokenizer, int(samples), int(tokens))
     {"gptq": gptq, "autoround": autoround}[method](model, tokenizer, windows)
 
     weights = {name: model.get_parameter(name).detach().float().contiguous() for name in names}

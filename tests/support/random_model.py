@@ -1,7 +1,10 @@
 """A Llama with random weights, as a Hugging Face folder, and made-up text for it."""
 
 import json
+import math
+import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +19,9 @@ LLAMA_3B = {"vocabulary": 128256, "hidden": 3072, "mlp": 8192, "layers": 28, "he
 LLAMA_8B = {"vocabulary": 128256, "hidden": 4096, "mlp": 14336, "layers": 32, "heads": 32, "groups": 8, "tied": False}
 
 _WORDS = "the a river town old green walks finds under near stone light bird sings and then slowly over ten red"
+# As on the hub.
+_SHARD_BYTES = 5 * 10**9
+_PIECE_VALUES = 2**22
 
 
 def made_up_text(seed, words):
@@ -54,10 +60,8 @@ def write_config(folder, *, vocabulary, hidden, mlp, layers, heads, groups, tied
     return folder
 
 
-def write_random_model(folder, *, vocabulary, hidden, mlp, layers, heads, groups, tied=True):
-    write_config(
-        folder, vocabulary=vocabulary, hidden=hidden, mlp=mlp, layers=layers, heads=heads, groups=groups, tied=tied
-    )
+def write_tokenizer(folder, vocabulary, text=None):
+    """Byte-level BPE, trained on `text` or on made-up words, and filled up to `vocabulary` with unused tokens."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
@@ -66,37 +70,93 @@ def write_random_model(folder, *, vocabulary, hidden, mlp, layers, heads, groups
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator([made_up_text(0, 1000)], trainer)
+    tokenizer.train_from_iterator([made_up_text(0, 1000)] if text is None else text.splitlines(True), trainer)
     tokenizer.add_tokens([f"<{index}>" for index in range(tokenizer.get_vocab_size(), vocabulary)])
     tokenizer.save(str(folder / "tokenizer.json"))
     special = {"bos_token": "<|start|>", "eos_token": "<|end|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(special))
 
+
+def tensor_shapes(*, vocabulary, hidden, mlp, layers, heads, groups, tied=True):
+    shapes = {"model.embed_tokens.weight": (vocabulary, hidden), "model.norm.weight": (hidden,)}
+    if not tied:
+        shapes["lm_head.weight"] = (vocabulary, hidden)
+    key_width = hidden // heads * groups
+    of_layer = {
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.k_proj": (key_width, hidden),
+        "self_attn.v_proj": (key_width, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "mlp.gate_proj": (mlp, hidden),
+        "mlp.up_proj": (mlp, hidden),
+        "mlp.down_proj": (hidden, mlp),
+    }
+    return shapes | {
+        f"model.layers.{layer}.{name}.weight": shape for layer in range(layers) for name, shape in of_layer.items()
+    }
+
+
+def _gains(generator, name, width):
+    # Uneven channels, as trained models have. With even ones the Fisher matrix holds little for YAQA to use.
+    return np.exp(0.5 * generator.standard_normal(width)) / (2 if "input_layernorm" in name else 1)
+
+
+def write_random_model(folder, **sizes):
+    write_tokenizer(write_config(folder, **sizes), sizes["vocabulary"])
     generator = np.random.default_rng(0)
 
-    def matrix(rows, columns):
-        return generator.standard_normal((rows, columns), np.float32) / np.sqrt(columns)
+    def tensor(name, shape):
+        if len(shape) == 1:
+            return _gains(generator, name, shape[0])
+        return generator.standard_normal(shape, np.float32) / np.sqrt(shape[1])
 
-    def gains():
-        # Uneven channels, as trained models have. With even ones the Fisher matrix holds little for YAQA to use.
-        return np.exp(0.5 * generator.standard_normal(hidden))
-
-    weights = {"model.embed_tokens.weight": matrix(vocabulary, hidden), "model.norm.weight": gains()}
-    if not tied:
-        weights["lm_head.weight"] = matrix(vocabulary, hidden)
-    key_width = hidden // heads * groups
-    for layer in range(layers):
-        for name, value in {
-            "input_layernorm": gains() / 2,
-            "post_attention_layernorm": gains(),
-            "self_attn.q_proj": matrix(hidden, hidden),
-            "self_attn.k_proj": matrix(key_width, hidden),
-            "self_attn.v_proj": matrix(key_width, hidden),
-            "self_attn.o_proj": matrix(hidden, hidden),
-            "mlp.gate_proj": matrix(mlp, hidden),
-            "mlp.up_proj": matrix(mlp, hidden),
-            "mlp.down_proj": matrix(hidden, mlp),
-        }.items():
-            weights[f"model.layers.{layer}.{name}.weight"] = value
-    save_file({name: value.astype(ml_dtypes.bfloat16) for name, value in weights.items()}, folder / "model.safetensors")
+    weights = {name: tensor(name, shape).astype(ml_dtypes.bfloat16) for name, shape in tensor_shapes(**sizes).items()}
+    save_file(weights, folder / "model.safetensors")
     return folder
+
+
+def write_large_model(folder, shard_bytes=_SHARD_BYTES, **sizes):
+    """As `write_random_model`, with other random numbers. Each core makes and writes a few MiB at a time."""
+    write_config(folder, **sizes)
+    shards, used = [{}], 0
+    for name, shape in tensor_shapes(**sizes).items():
+        if used and used + 2 * math.prod(shape) > shard_bytes:
+            shards, used = [*shards, {}], 0
+        span = [used, used := used + 2 * math.prod(shape)]
+        shards[-1][name] = {"dtype": "BF16", "shape": shape, "data_offsets": span}
+    pieces, file_of, total = [], {}, 0
+    for number, tensors in enumerate(shards, start=1):
+        path = folder / (f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors")
+        header = json.dumps({"__metadata__": {"format": "pt"}} | tensors).encode()
+        header += b" " * (-len(header) % 8)
+        data_start = path.write_bytes(len(header).to_bytes(8, "little") + header)
+        for name, entry in tensors.items():
+            shape, start, file_of[name] = entry["shape"], data_start + entry["data_offsets"][0], path.name
+            count = math.prod(shape)
+            total += 2 * count
+            for first in range(0, count, _PIECE_VALUES):
+                pieces.append((path, start + 2 * first, name, shape, min(_PIECE_VALUES, count - first)))
+    if shards[1:]:
+        index = {"metadata": {"total_size": total}, "weight_map": file_of}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        tasks = [pool.submit(write_tokenizer, folder, sizes["vocabulary"])]
+        tasks += [pool.submit(_write_piece, seed, *piece) for seed, piece in enumerate(pieces)]
+    for task in tasks:
+        task.result()
+    return folder
+
+
+def _write_piece(seed, path, offset, name, shape, count):
+    generator = np.random.default_rng(seed)
+    if len(shape) == 1:
+        values = _gains(generator, name, count).astype(np.float32)
+    else:
+        values = generator.standard_normal(count, np.float32)
+        values *= shape[1] ** -0.5
+    with path.open("r+b") as file:
+        file.seek(offset)
+        # The upper half of a float32 is a bfloat16.
+        file.write(values.view(np.uint16)[1::2].copy())

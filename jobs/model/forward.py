@@ -4,7 +4,7 @@ Blocks with the same structure share one compiled function, so a deep model comp
 backward pass keeps only each block's input, and recomputes the rest.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self, cast
@@ -121,7 +121,8 @@ class Network(NamedTuple):
 
     # The input embeddings and the output head, as a decoder whose layers are removed.
     embeddings: Decoder
-    blocks: list[Block]
+    # Index or iterate these. A list or a slice of them would bring a streamed model onto the devices all at once.
+    blocks: Sequence[Block]
 
     @classmethod
     def of(cls, decoder: Decoder, attention: str = "xla") -> Self:
@@ -138,6 +139,11 @@ class Network(NamedTuple):
     @property
     def sharding(self) -> ShardingConfig:
         return self.embeddings.sharding_config
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether all blocks stay on the devices. Otherwise some are copied there each time that they are used."""
+        return isinstance(self.blocks, list | tuple)
 
     def block_path(self, index: int) -> LayerPath:
         return (".transformer", *((".output_norm",) if index == len(self.blocks) - 1 else (".layers", f"[{index}]")))

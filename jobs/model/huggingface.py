@@ -1,12 +1,14 @@
 """Converting a Hugging Face model, from the hub or a folder, with lalamo's importer."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self, cast
 
 import cattrs
+import jax
 import numpy as np
 from jaxtyping import Array
 from lalamo import FileSpec, LanguageModel, LanguageModelSpec
@@ -14,9 +16,9 @@ from lalamo.model import Model
 from lalamo.model_import.common import import_model
 from lalamo.model_import.model_configs import ForeignLMConfig
 from lalamo.model_import.model_configs.huggingface.llamba import HFLlambaConfig
-from lalamo.model_import.origins import HuggingFaceOrigin, LocalOrigin, load_safetensors_weights
+from lalamo.model_import.origins import HuggingFaceOrigin, LocalOrigin
 from lalamo.model_registry import ModelRegistry
-from lalamo.modules import DecoderConfig
+from lalamo.modules import Decoder, DecoderConfig
 from lalamo.utils.sharding import ShardingConfig
 
 from launcher.lane import LaneError
@@ -28,6 +30,9 @@ from ..inputs.suitability import architecture_of
 from ..inputs.tensors import EMBEDDINGS, HEAD
 from ..tokens.importing import with_tokenizer
 from .decoder_config import to_decoder_config
+from .lazy import LazyArray, defer
+from .storage import read_small_arrays
+from .tensor_files import open_tensors
 from .weights import load_weights
 
 
@@ -42,12 +47,13 @@ class _SnapshotOrigin(LocalOrigin):
 
 
 @dataclass(frozen=True)
-class _CheckedReader(ForeignLMConfig):
-    """Takes the place of lalamo's class that reads a config.json, with a config that has been read already."""
+class _Reader(ForeignLMConfig):
+    """Takes the place of lalamo's class that reads a config.json. It leaves the model's matrices on disk."""
 
-    model: Architecture
-    # The checkpoint's name for each tensor.
-    names: Mapping[str, str]
+    decoder_config: Callable[[Mapping[str, str]], DecoderConfig]
+    # Fills the decoder of an empty model from the checkpoint's tensors.
+    fill: Callable[[LanguageModel, Mapping[str, Array]], Decoder]
+    tensors: dict[str, LazyArray]
     stops: list[int]
 
     def from_json(self, json_path: Path | str) -> Self:  # type: ignore[override]
@@ -58,11 +64,11 @@ class _CheckedReader(ForeignLMConfig):
         return self.stops
 
     def to_decoder_config(self, metadata_dict: Mapping[str, str]) -> DecoderConfig:
-        return to_decoder_config(self.model)
+        return self.decoder_config(metadata_dict)
 
     def _load_weights(self, model: Model, weights_dict: Mapping[str, Array], **_: object) -> Model:  # type: ignore[type-arg]
         empty = cast(LanguageModel, model)
-        return replace(empty, decoder=load_weights(empty.decoder, self.model, weights_dict, self.names))
+        return replace(empty, decoder=read_small_arrays(defer(jax.jit(partial(self.fill, empty)), self.tensors)))
 
 
 def convert(folder: Path, repo: str | None, sharding: ShardingConfig) -> LanguageModel:
@@ -73,8 +79,11 @@ def convert(folder: Path, repo: str | None, sharding: ShardingConfig) -> Languag
     if strays := {path.name for path in folder.glob("*.safetensors")} - set(weights):
         print(f"note: {listed(strays)} is not read, since the checkpoint is {listed(weights)}.", file=sys.stderr)
     model = architecture_of(folder)
-    # lalamo only calls `from_json` on this, which a `_CheckedReader` has as an instance.
-    reader = cast(type[ForeignLMConfig], _checked_reader(folder, model) if model else type(_llamba_config(folder)))
+    tensors = {name: tensor for file in weights for name, tensor in open_tensors(folder / file)[0].items()}
+    # lalamo only calls `from_json` on this, which a `_Reader` has as an instance.
+    reader = cast(
+        type[ForeignLMConfig], _checked_reader(folder, model, tensors) if model else _llamba_reader(folder, tensors)
+    )
     origin = _SnapshotOrigin(str(folder), weights)
     # The registry knows how a model's answers are laid out. What the model computes is for its own config to say.
     if isinstance(registered := ModelRegistry.build().repo_to_model.get(repo or ""), LanguageModelSpec):
@@ -102,12 +111,21 @@ def _llamba_config(folder: Path) -> HFLlambaConfig:
         ) from None
 
 
-def _checked_reader(folder: Path, model: Architecture) -> _CheckedReader:
+def _llamba_reader(folder: Path, tensors: dict[str, LazyArray]) -> _Reader:
+    config = _llamba_config(folder)
+
+    def fill(empty: LanguageModel, stored: Mapping[str, Array]) -> Decoder:
+        return cast(LanguageModel, config._load_weights(empty, stored)).decoder
+
+    return _Reader(config.to_decoder_config, fill, tensors, config.eos_token_ids)
+
+
+def _checked_reader(folder: Path, model: Architecture, tensors: dict[str, LazyArray]) -> _Reader:
     names, unused = check_tensors(model, read_tensors(folder), folder)
-    for why, tensors in unused.items():
-        print(f"note: the tensors {listed(tensors)} are left out, because {why}.", file=sys.stderr)
+    for why, left_out in unused.items():
+        print(f"note: the tensors {listed(left_out)} are left out, because {why}.", file=sys.stderr)
     if model.tied and HEAD in names:
-        if np.array_equal(_read_tensor(folder, names[HEAD]), _read_tensor(folder, names[EMBEDDINGS])):
+        if np.array_equal(tensors[names[HEAD]], tensors[names[EMBEDDINGS]]):
             del names[HEAD]
         else:
             print(
@@ -117,12 +135,9 @@ def _checked_reader(folder: Path, model: Architecture) -> _CheckedReader:
             model = replace(model, tied=False)
     config = read_config(folder)
     stops = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
-    return _CheckedReader(model, names, [stops] if isinstance(stops, int) else stops or [])
-
-
-def _read_tensor(folder: Path, name: str) -> np.ndarray:
-    for file in weight_files(folder):
-        with load_safetensors_weights(folder / file) as (tensors, _):
-            if name in set(tensors):
-                return np.asarray(tensors[name])
-    raise LaneError(f"{name} left {folder} while it was being read. Run the step again.")
+    return _Reader(
+        lambda _: to_decoder_config(model),
+        lambda empty, stored: load_weights(empty.decoder, model, stored),
+        {name: tensors[stored_name] for name, stored_name in names.items()},
+        [stops] if isinstance(stops, int) else stops or [],
+    )

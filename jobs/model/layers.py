@@ -12,6 +12,7 @@ from lalamo.utils.surgery import map_nodes_of_type_with_path, select_nodes_of_ty
 from lalamo.weight_matrix import FullPrecisionMatrix, Layout, WeightMatrix, WeightMatrixSpec
 
 from ..runtime.mesh import on_host
+from .lazy import in_memory
 
 # A node's path from the decoder, or from a block's module, in lalamo's spelling: (".transformer", ".layers", "[0]").
 type LayerPath = tuple[str, ...]
@@ -22,6 +23,10 @@ type Matrices = Mapping[LayerPath, AnyMatrix]
 # Never quantized: the router of a mixture of experts, and the gate of its shared experts. They are tiny, and an error
 # in one sends a token to the wrong expert.
 _ROUTING = ((".mlp", ".router", ".weights"), (".mlp", ".gate", ".weights"))
+
+
+def is_matrix(node: object) -> bool:
+    return isinstance(node, WeightMatrix)
 
 
 def layer_name(path: LayerPath) -> str:
@@ -48,11 +53,14 @@ def with_layers[Tree](tree: Tree, layers: Matrices) -> Tree:
 
 
 def stored_weights(matrix: AnyMatrix) -> np.ndarray:
-    """A matrix's dense weights on the host, with the axes of its `shape`: an embedding table has a row per token."""
+    """A matrix's dense weights on the host, with the axes of its `shape`: an embedding table has a row per token.
+
+    They are read from disk at each call and may be read-only. They take memory for as long as the result is kept.
+    """
     if isinstance(matrix, FullPrecisionMatrix):
         return np.asarray(matrix.weights)
     with on_host():
-        weights = np.asarray(_decompress(matrix))
+        weights = np.asarray(_decompress(in_memory(matrix)))
     return weights.mT if layout_of(matrix) == Layout.INPUT_OUTPUT else weights
 
 

@@ -1,9 +1,11 @@
-"""Loading a model from a folder or the hub, whole or as shapes alone for a rehearsal, and saving one."""
+"""Opening a model from a folder or the hub, or making its shapes alone for a rehearsal, and saving one."""
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, cast
 
 import jax
 from lalamo import LanguageModel
@@ -14,7 +16,7 @@ from lalamo.utils.sharding import ShardingConfig
 from lalamo.utils.surgery import map_nodes_of_type
 from lalamo.weight_matrix import FullPrecisionMatrix, FullPrecisionSpec, ShapeDtypeMatrix
 
-from launcher.lane import Rehearsal, Unknowable
+from launcher.lane import Rehearsal, Unknowable, phase
 
 from ..downloads import download_config, download_model
 from ..inputs.checkpoints import weight_files
@@ -25,15 +27,24 @@ from ..runtime.compiled import placeholder_array
 from ..runtime.mesh import on_host
 from . import huggingface
 from .forward import activation_dtype
+from .storage import WAITING_BYTES, PendingMatrices, open_weights, save_model
+from .threads import IN_FLIGHT_BYTES
 
 
+@phase("load")
 def load_model(source: ModelSource) -> LanguageModel:
-    """The model on the host, in the dtypes it was stored with."""
+    """The model in the dtypes it was stored with. The arrays of its matrices stay on disk, as `LazyArray`s.
+
+    Use `stored_weights`, `on_devices` and `publish_model` on it. lalamo's own methods, `save` among them, need
+    `in_memory(model)`.
+    """
     folder = _folder(source)
     with on_host() as host:
-        if is_lalamo_folder(folder):
-            return LanguageModel.load(folder, host)
-        return huggingface.convert(folder, hub_repo(source), host)
+        if not is_lalamo_folder(folder):
+            return huggingface.convert(folder, hub_repo(source), host)
+        config = BaseModelConfig.from_json(read_config(folder))
+        empty = cast(LanguageModel, config.init_from_directory(folder, EmptyInitializer(None, host)))
+        return replace(empty, decoder=open_weights(empty.decoder, folder))
 
 
 def size_mib(source: ModelSource) -> float:
@@ -53,12 +64,19 @@ def vocabulary_digest(model: LanguageModel) -> str:
 
 
 def publish_model(
-    model: LanguageModel, output: Path, lane: str, settings: object, *sources: ModelSource | None
+    model: LanguageModel,
+    output: Path,
+    lane: str,
+    settings: object,
+    *sources: ModelSource | None,
+    pending: PendingMatrices = MappingProxyType({}),
 ) -> Path:
-    """Saves `model/` with its card. It inherits the provenance and the seen text of the folders among `sources`."""
+    """Saves `model/` with its card. It inherits the provenance and the seen text of the folders among `sources`.
+
+    Each of `pending` is called once, in order, and makes a matrix that is saved in place of the model's own.
+    """
     folder = output / "model"
-    with on_host():
-        model.save(folder)
+    save_model(model, folder, pending)
     folders = [model_folder(source) for source in sources if isinstance(source, Path)]
     write_provenance(folder, lane, settings, sources=folders)
     write_model_card(folder, read_provenance(folder) or {})
@@ -79,6 +97,20 @@ class PlaceholderModel(NamedTuple):
     def stored_bytes(self) -> int:
         """The size with 16-bit weights."""
         return 2 * self.parameters
+
+    @property
+    def streaming_bytes(self) -> int:
+        """The host memory that loading the model, placing it on the devices or saving it takes.
+
+        The arrays in flight are there twice: as they are read, and as they are converted or staged for the copy.
+        """
+        largest = 2 * max(leaf.size for leaf in jax.tree.leaves(self.decoder))
+        return (1 + activation_dtype().itemsize // 2) * min(self.stored_bytes, max(largest, IN_FLIGHT_BYTES))
+
+    @property
+    def pending_bytes(self) -> int:
+        """The most host memory that `publish_model` holds on top of that, for its `pending` matrices."""
+        return min(self.stored_bytes, WAITING_BYTES)
 
 
 type AnyModel = LanguageModel | PlaceholderModel

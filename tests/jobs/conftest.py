@@ -14,6 +14,7 @@ from random_model import made_up_text
 from launcher.hooks._launch_hooks import for_lalamo
 from launcher.lane import Context
 from launcher.plugins import load_lane
+from launcher_jobs.model.lazy import in_memory
 from launcher_jobs.model.loading import load_model
 from launcher_jobs.model.placement import on_devices
 from launcher_jobs.runtime.mesh import device_sharding
@@ -54,7 +55,7 @@ def imported(run_lane, tiny_folder):
 
 @pytest.fixture(scope="session")
 def model(imported):
-    return load_model(imported)
+    return in_memory(load_model(imported))
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 from lalamo.modules import Decoder, DecoderForwardPassConfig, ForwardPassMode
 from lalamo.modules.transformer_layer import TransformerLayer
 
@@ -16,34 +16,15 @@ from ..runtime.mesh import batch_rows, put_batch, to_host
 from . import forward
 from .forward import Block, LayerState, Network, SideInput
 from .sequences import Sequences
+from .targets import Targets, teacher_targets, top_k_targets
 
-
-class Targets(NamedTuple):
-    """The teacher's k likeliest next tokens at each position.
-
-    The log-probabilities are under the full softmax, and `tail_mass` is the probability of all other tokens together.
-    The field names are the keys in a stored data set.
-    """
-
-    top_ids: Int[Array | np.ndarray, "batch tokens k"]
-    top_log_probs: Float[Array | np.ndarray, "batch tokens k"]
-    tail_mass: Float[Array | np.ndarray, "batch tokens"]
+__all__ = ["Sampling", "Targets", "roll_out", "teacher_targets", "top_k_targets"]
 
 
 class Sampling(NamedTuple):
     top_k: int
     temperature: float
     seed: int
-
-
-def _top_k(log_probs: Float[Array, "batch tokens vocabulary"], top_k: int) -> Targets:
-    top_log_probs, top_ids = jax.lax.top_k(log_probs, min(top_k, log_probs.shape[-1]))
-    return Targets(top_ids, top_log_probs, jnp.maximum(1 - jnp.exp(top_log_probs).sum(-1), 0))
-
-
-@compiled(static_argnames="top_k")
-def top_k_targets(embeddings: Decoder, hidden: Float[Array, "batch tokens channels"], *, top_k: int) -> Targets:
-    return forward.map_chunks(lambda hidden: _top_k(forward.log_probabilities(embeddings, hidden), top_k), hidden)
 
 
 @compiled(static_argnames=("rows", "capacity"), keep_unused=True)
@@ -71,13 +52,6 @@ def _decode(network: Network, caches: list[LayerState], tokens: Int[Array, "batc
         shared = None if block.shares_from is None else caches[block.shares_from]
         hidden, caches[index] = decode_block(block, hidden, positions, side_input, caches[index], shared)
     return hidden
-
-
-def teacher_targets(network: Network, batch: Sequences, batch_size: int, top_k: int) -> Targets:
-    """The targets for rows that are already complete, from one forward pass."""
-    tokens = put_batch(network.sharding, batch.tokens, batch_rows(network.sharding, batch_size))
-    targets = top_k_targets(network.embeddings, network.hidden_states(tokens), top_k=top_k)
-    return Targets(*(to_host(array)[: len(batch)] for array in targets))
 
 
 def roll_out(

@@ -4,11 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
-from lalamo.modules import Decoder, DecoderForwardPassConfig, ForwardPassMode
+from lalamo.modules import DecoderForwardPassConfig, ForwardPassMode
 from lalamo.modules.transformer_layer import TransformerLayer
 
 from ..runtime.compiled import compiled

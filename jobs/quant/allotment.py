@@ -12,7 +12,7 @@ from ..formats import UNQUANTIZED, NumberFormat, spare_bytes
 from ..model.layers import AnyMatrix, LayerPath, Matrices, stored_weights
 from ..runtime.compiled import size_bytes
 from ..sketch.store import Sketch
-from ..sketch.symmetric import trace
+from ..sketch.symmetric import Triangle, trace
 from .batching import Formats
 
 # The formats that each matrix may get.
@@ -23,7 +23,7 @@ def stored_bytes(matrix: AnyMatrix, format: NumberFormat) -> int:
     return size_bytes(matrix) if format.bits == UNQUANTIZED else format.stored_bytes(matrix.shape, 0)
 
 
-def _sensitivity(matrix: AnyMatrix, input_factor: np.ndarray) -> float:
+def _sensitivity(matrix: AnyMatrix, input_factor: Triangle) -> float:
     """Twice the predicted KL if the errors were as large as the weights.
 
     It uses the trace of the Fisher matrix, which equals the trace of either factor.

@@ -5,30 +5,35 @@ Each matrix is saved as soon as it is rounded, so that a later attempt can skip 
 
 import math
 import os
+import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import cycle, islice
 from pathlib import Path
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
-from safetensors.numpy import load_file
+from safetensors import safe_open
 
-from launcher.lane import Context, LaneError, Rehearsal
+from launcher.lane import Context, phase
 
 from ..formats import NumberFormat
-from ..model.layers import LayerPath, Matrices, layer_name, stored_weights
+from ..model.layers import AnyMatrix, LayerPath, Matrices, layer_name, layout_of, stored_weights
 from ..outputs.files import UNFINISHED, save_arrays
-from ..runtime.checkpoint import stoppable
-from ..runtime.compiled import current_rehearsal
-from ..runtime.mesh import on_device
-from ..sketch.store import TIED_TABLE, Sketch
+from ..runtime.compiled import current_rehearsal, placeholder_array
+from ..runtime.mesh import is_cpu, local_devices, on_device, put, to_host
+from ..sketch.blocks import block_count
+from ..sketch.fisher import Factors
+from ..sketch.store import TIED_TABLE, Sketch, outline_of
 from .grid import Rounded
-from .packing import Quantized, rotation_signs
-from .quantizer import Matrix, Method, quantize_batch, working_bytes
+from .packing import Packed, pack, pack_on_device, packed_to_lalamo, rotation_signs, unpack
+from .quantizer import Matrix, Method, round_on_device, working_bytes
+from .quantizer import require_finite as require_finite
 from .rotation import Signs
 
 # On CPU, a batch gains nothing once it outgrows the cache.
@@ -51,7 +56,13 @@ class _Kind(NamedTuple):
     columns: int
     format: NumberFormat
     is_embedding: bool
-    has_factors: tuple[bool, ...]
+    # The number of blocks in the input factor and in the output factor. Zero stands for no factor.
+    blocks: tuple[int, int]
+
+    @property
+    def working_bytes(self) -> int:
+        blocks = self.blocks[1]
+        return working_bytes(self.rows, self.columns, has_output_factor=blocks > 0, blocks=max(1, blocks))
 
     @property
     def signs(self) -> Signs:
@@ -62,131 +73,201 @@ class _Kind(NamedTuple):
 type _Member = tuple[LayerPath, tuple[int, ...]]
 
 
-def _workers() -> list[jax.Device]:
-    """One entry for each thread to start: the device that it computes on."""
-    devices = jax.local_devices()
-    threads = min(_CPU_THREADS, len(os.sched_getaffinity(0))) if devices[0].platform == "cpu" else 0
-    return [devices[index % len(devices)] for index in range(max(threads, len(devices)))]
-
-
 def batch_size_for(matrices: int, matrix_bytes: int, limit: int | None = None, memory_bytes: int | None = None) -> int:
     """A size that splits `matrices` evenly, fits in half a device's memory, and gives every device a batch.
 
     Each matrix takes `matrix_bytes` while it is rounded. A `limit` replaces the bound that comes from memory.
     """
-    if rehearsal := current_rehearsal():
-        devices = rehearsal.devices
-    else:
-        first, *_ = devices = jax.local_devices()
-        memory_bytes = None if first.platform == "cpu" else memory_bytes or first.memory_stats().get("bytes_limit")
+    first, *_ = devices = local_devices()
+    if is_cpu(first):
+        memory_bytes = None
+    elif not current_rehearsal():
+        memory_bytes = memory_bytes or first.memory_stats().get("bytes_limit")
     room = memory_bytes // 2 if memory_bytes else _CPU_BATCH_BYTES
     limit = limit or max(1, room // matrix_bytes)
     return math.ceil(matrices / max(math.ceil(matrices / limit), len(devices)))
 
 
-def _batches(
-    matrices: Matrices, formats: Formats, sketch: Sketch, batch_size: int | None, context: Context
-) -> list[tuple[_Kind, list[_Member], int]]:
-    """The kind, members and padded size of each batch. The largest matrices come first."""
-    kinds: dict[_Kind, list[_Member]] = defaultdict(list)
-    for path, format in formats.items():
-        *experts, rows, columns = matrices[path].shape
-        has_factors = tuple(side is not None for side in sketch.get(path, ()))
-        kind = _Kind(rows, columns, format, path[0] == ".embedding", has_factors)
-        kinds[kind] += [(path, expert) for expert in np.ndindex(*experts)]
-    batches = []
-    for kind, members in sorted(kinds.items(), key=lambda item: -item[0].rows * item[0].columns):
-        matrix_bytes = working_bytes(kind.rows, kind.columns, has_output_factor=any(kind.has_factors[1:]))
-        size = batch_size_for(len(members), matrix_bytes, batch_size, context.memory_bytes)
-        batches += [(kind, members[first : first + size], size) for first in range(0, len(members), size)]
-    return batches
+def save_rounded(file: Path, rounded: Rounded, format: NumberFormat) -> None:
+    """Saves a matrix that is on the host or on the current mesh's device, packed."""
+    is_on_host = isinstance(rounded.codes, np.ndarray)
+    _save_packed(file, pack(rounded, format) if is_on_host else to_host(pack_on_device(rounded, format=format)), format)
 
 
-def _matrix(matrices: Matrices, sketch: Sketch, member: _Member) -> Matrix:
-    path, expert = member
-    factors = jax.tree.map(lambda side: side[expert], sketch.get(path))
-    return Matrix(layer_name(path), stored_weights(matrices[path])[expert], factors)
+def _save_packed(file: Path, packed: Packed, format: NumberFormat) -> None:
+    save_arrays(file, packed._asdict(), {"bits": str(format.bits)})
 
 
-def require_finite(name: str, weights: np.ndarray) -> None:
-    if not np.isfinite(weights).all():
-        raise LaneError(f"{name} has weights that are not finite. Check the model.")
+def _read(file: Path) -> tuple[dict[str, np.ndarray], int | None]:
+    """A saved matrix's arrays, and its bits if it is packed. The first release saved a `Rounded` as it is."""
+    with safe_open(file, "numpy") as opened:
+        bits = (opened.metadata() or {}).get("bits")
+        return {name: opened.get_tensor(name) for name in opened.keys()}, bits and int(bits)  # noqa: SIM118
 
 
 def load_rounded(file: Path) -> Rounded:
-    arrays = load_file(file)
-    return Rounded._make(arrays[name] for name in Rounded._fields)
+    arrays, bits = _read(file)
+    return unpack(Packed(**arrays), bits) if bits else Rounded._make(arrays[name] for name in Rounded._fields)
 
 
-def stack_experts(parts: Sequence[Rounded], experts: Sequence[int]) -> Rounded:
+def load_packed(file: Path, format: NumberFormat) -> Packed:
+    arrays, bits = _read(file)
+    return Packed(**arrays) if bits else pack(Rounded._make(arrays[name] for name in Rounded._fields), format)
+
+
+def stack_experts[Arrays: (Rounded, Packed)](parts: Sequence[Arrays], experts: Sequence[int]) -> Arrays:
     """Joins one result for each expert into the layer's matrix. A layer without experts has a single part."""
-    return Rounded._make(np.stack(arrays).reshape(*experts, *arrays[0].shape) for arrays in zip(*parts, strict=True))
+    if not experts:
+        return parts[0]
+    return cast(Arrays, jax.tree.map(lambda *arrays: np.stack(arrays).reshape(*experts, *arrays[0].shape), *parts))
 
 
-def rounding_flops(rows: int, columns: int, has_factors: Sequence[bool]) -> float:
-    """An estimate of the time to round a matrix, in bfloat16 operations. `has_factors` is (input, output)."""
-    sides = sum(size for size, has in zip((columns, rows), has_factors, strict=False) if has)
+def rounding_flops(rows: int, columns: int, blocks: Sequence[int]) -> float:
+    """An estimate of the time to round a matrix, in bfloat16 operations.
+
+    `blocks` has the number of blocks in the input factor and in the output factor, with zero for no factor.
+    """
+    sides = sum(size / count for size, count in zip((columns, rows), blocks, strict=False) if count)
     return _ROUNDING_COST * rows * columns * sides
 
 
-def rehearse_rounding(
-    matrices: Matrices, formats: Formats, sketch: Sketch, method: Method, batch_size: int | None, rehearsal: Rehearsal
-) -> None:
-    """What `quantize_matrices` does on the devices, for one batch of each kind."""
-    batches = _batches(matrices, formats, sketch, batch_size, rehearsal.context)
-    for kind, members, _ in batches:
-        rehearsal.needs(flops=len(members) * rounding_flops(kind.rows, kind.columns, kind.has_factors))
-    for kind, (member, size) in {kind: (members[0], size) for kind, members, size in batches}.items():
-        batch, signs = [_matrix(matrices, sketch, member)] * min(2, size), kind.signs
-        with on_device(rehearsal.devices[0]):
-            quantize_batch(batch, size, signs, kind.format, method, print)
+class _OnDemand(Sequence[Matrix]):
+    """A batch whose matrices are read only when their turn comes."""
+
+    def __init__(self, read: Callable[[_Member], Matrix], members: Sequence[_Member]) -> None:
+        self._read, self._members = read, members
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._read(self._members[index])
+
+    def __iter__(self) -> Iterator[Matrix]:
+        return map(self._read, self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
 
 
-def quantize_matrices(
-    matrices: Matrices, formats: Formats, sketch: Sketch, method: Method, batch_size: int | None, context: Context
-) -> dict[LayerPath, Quantized]:
-    """Quantizes each matrix that `formats` names. Those that the sketch does not cover are rounded to nearest."""
-    batches = _batches(matrices, formats, sketch, batch_size, context)
-    folder = context.output / UNFINISHED
-    devices = _workers()
-    idle: SimpleQueue[jax.Device] = SimpleQueue()
-    for device in devices:
-        idle.put(device)
+class Rounder:
+    """Quantizes the matrices that `formats` names, all together or some at a time, and keeps the results on disk."""
 
-    def file_of(member: _Member) -> Path:
-        return folder / ".".join([layer_name(member[0]), *map(str, member[1]), "safetensors"])
+    def __init__(
+        self, matrices: Matrices, formats: Formats, method: Method, batch_size: int | None, context: Context
+    ) -> None:
+        """Without a `batch_size`, a batch takes half of the context's `memory_bytes`."""
+        self._matrices, self._formats, self._method = matrices, formats, method
+        self._batch_size, self._context = batch_size, context
+        # Each kind keeps the size of its first batch, so that it is compiled once.
+        self._sizes: dict[_Kind, int] = {}
 
-    def matrix_of(member: _Member) -> Matrix:
-        matrix = _matrix(matrices, sketch, member)
-        require_finite(matrix.name, matrix.weights)
-        return matrix
+    def _members(self, path: LayerPath) -> list[_Member]:
+        return [(path, expert) for expert in np.ndindex(*self._matrices[path].shape[:-2])]
 
-    def work(kind: _Kind, members: list[_Member], size: int) -> int:
-        # An attempt with another batch size may have rounded part of this batch.
-        if waiting := [member for member in members if not file_of(member).exists()]:
-            is_tied = members[0][0] == TIED_TABLE
-            batch_method = replace(method, damping=max(method.damping, _TIED_DAMPING)) if is_tied else method
-            batch, signs, device = list(map(matrix_of, waiting)), kind.signs, idle.get()
+    def _file(self, member: _Member) -> Path:
+        return (
+            self._context.output / UNFINISHED / ".".join([layer_name(member[0]), *map(str, member[1]), "safetensors"])
+        )
+
+    def has(self, path: LayerPath) -> bool:
+        """Whether nothing is left to do for this matrix."""
+        return path not in self._formats or all(self._file(member).exists() for member in self._members(path))
+
+    def _kind(self, path: LayerPath, factors: Factors[Any] | None) -> _Kind:
+        *_, rows, columns = self._matrices[path].shape
+        blocks = (0, 0) if factors is None else (1, 0 if factors.output is None else block_count(factors.output, rows))
+        return _Kind(rows, columns, self._formats[path], path[0] == ".embedding", blocks)
+
+    def _batches(self, paths: Iterable[LayerPath], outline: Sketch) -> list[tuple[_Kind, list[_Member]]]:
+        """The largest matrices come first, and an embedding table last."""
+        kinds: dict[_Kind, list[_Member]] = defaultdict(list)
+        for path in filter(self._formats.__contains__, paths):
+            kinds[self._kind(path, outline.get(path))] += self._members(path)
+        batches = []
+        for kind in sorted(kinds, key=lambda kind: (kind.is_embedding, -kind.rows * kind.columns)):
+            members = kinds[kind]
+            size = batch_size_for(len(members), kind.working_bytes, self._batch_size, self._context.memory_bytes)
+            size = self._sizes.setdefault(kind, size)
+            batches += [(kind, members[first : first + size]) for first in range(0, len(members), size)]
+        return batches
+
+    def _round_batch(self, kind: _Kind, members: Sequence[_Member], sketch: Sketch, device: jax.Device) -> list[Packed]:
+        """Rounds on `device`, and returns host arrays."""
+        method, signs = self._method, kind.signs
+        if members[0][0] == TIED_TABLE:
+            method = replace(method, damping=max(method.damping, _TIED_DAMPING))
+
+        # The experts of a layer follow each other, and are read together.
+        @lru_cache(maxsize=1)
+        def layer_arrays(path: LayerPath) -> tuple[np.ndarray, Factors[Any] | None]:
+            return stored_weights(self._matrices[path]), sketch.get(path)
+
+        def read(member: _Member) -> Matrix:
+            path, expert = member
+            arrays = jax.tree.map(lambda array: put(_of_expert(array, expert), sharding), layer_arrays(path))
+            return Matrix(layer_name(path), *arrays)
+
+        with on_device(device) as sharding:
+            batch = _OnDemand(read, members)
+            results = round_on_device(batch, self._sizes[kind], signs, kind.format, method, self._context.warn)
+            return to_host([pack_on_device(rounded, format=kind.format) for rounded in results])
+
+    def round(self, paths: Iterable[LayerPath], sketch: Sketch, on_batch: Callable[[int], None]) -> None:
+        """Rounds and saves those of `paths` that have a format, to nearest if the sketch does not cover them.
+
+        It calls `on_batch` with the number of weights in each batch that ends. An error there cancels the others.
+        """
+        batches = self._batches(paths, outline_of(sketch))
+        if rehearsal := current_rehearsal():
+            for kind, members in dict(batches).items():
+                self._round_batch(kind, members[:1] * min(2, self._sizes[kind]), sketch, rehearsal.devices[0])
+            return
+        devices = jax.local_devices()
+        turns = max(len(devices), min(_CPU_THREADS, len(os.sched_getaffinity(0))) if is_cpu(devices[0]) else 0)
+        idle: SimpleQueue[jax.Device] = SimpleQueue()
+        for device in islice(cycle(devices), turns):
+            idle.put(device)
+
+        def work(kind: _Kind, members: list[_Member]) -> int:
+            # An attempt with another batch size may have rounded part of this batch.
+            if waiting := [member for member in members if not self._file(member).exists()]:
+                device = idle.get()
+                try:
+                    results = [] if is_ending.is_set() else self._round_batch(kind, waiting, sketch, device)
+                finally:
+                    idle.put(device)
+                for member, packed in zip(waiting, results, strict=False):
+                    _save_packed(self._file(member), packed, kind.format)
+            return len(members) * kind.rows * kind.columns
+
+        # One more thread than turns, so that a card goes on while the last batch is being saved.
+        is_ending = threading.Event()
+        with phase("device"), ThreadPoolExecutor(turns + (not is_cpu(devices[0]))) as pool:
             try:
-                with on_device(device):
-                    results = quantize_batch(batch, size, signs, kind.format, batch_method, context.warn)
+                for weights in pool.map(lambda batch: work(*batch), batches):
+                    on_batch(weights)
             finally:
-                idle.put(device)
-            for member, rounded in zip(waiting, results, strict=True):
-                save_arrays(file_of(member), rounded._asdict())
-        return len(members) * kind.rows * kind.columns
+                is_ending.set()
 
-    done, total = 0, sum(len(members) * kind.rows * kind.columns for kind, members, _ in batches)
-    context.progress("rounding", done, total)
-    with stoppable(context) as stop_if_requested, ThreadPoolExecutor(len(devices)) as pool:
-        # An error, or leaving the loop, cancels the batches that have not begun.
-        for weights in pool.map(lambda batch: work(*batch), batches):
-            context.progress("rounding", done := done + weights, total)
-            stop_if_requested()
+    def flops(self, sketch: Sketch) -> float:
+        kinds = ((path, self._kind(path, sketch.get(path))) for path in self._formats)
+        return sum(len(self._members(path)) * rounding_flops(*kind[:2], kind.blocks) for path, kind in kinds)
 
-    def joined(path: LayerPath) -> Rounded:
-        experts = matrices[path].shape[:-2]
-        return stack_experts([load_rounded(file_of((path, expert))) for expert in np.ndindex(*experts)], experts)
+    def results(self) -> dict[LayerPath, Callable[[], AnyMatrix]]:
+        """For each matrix, a function that reads it from disk as lalamo's matrix."""
 
-    kinds = {path: kind for kind, members, _ in batches for path, _ in members}
-    return {path: Quantized(joined(path), kind.signs, kind.format) for path, kind in kinds.items()}
+        def read(path: LayerPath) -> AnyMatrix:
+            matrix, kind = self._matrices[path], self._kind(path, None)
+            parts = [load_packed(self._file(member), kind.format) for member in self._members(path)]
+            packed, layout = stack_experts(parts, matrix.shape[:-2]), layout_of(matrix)
+            return packed_to_lalamo(packed, kind.signs, kind.format, is_sharded=matrix.is_sharded, layout=layout)
+
+        return {path: partial(read, path) for path in self._formats}
+
+
+def _of_expert(array: Any, expert: tuple[int, ...]) -> Any:
+    """One expert's part of an array that is on the host, on the devices, or a rehearsal's placeholder."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return placeholder_array(array.shape[len(expert) :], array.dtype)
+    if isinstance(array, jax.Array) and expert:
+        with jax.set_mesh(array.sharding.mesh):  # type: ignore[attr-defined]
+            return array[expert]
+    return array[expert] if expert else array

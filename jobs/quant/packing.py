@@ -1,14 +1,14 @@
-"""Converting between our codes and scales and lalamo's quantized matrices. It is exact, and runs on the host."""
+"""Converting between our codes and scales and lalamo's quantized matrices. It is exact."""
 
 import json
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float, UInt8
 from lalamo.compressed.hybrid import HybridMatrix, HybridSpec, IncoherenceProcessingMode, IncoherenceSigns
 from lalamo.compressed.int import IntMatrixForInference, IntSpec
 from lalamo.weight_matrix import Layout
@@ -17,7 +17,7 @@ from safetensors import safe_open
 from ..formats import ROTATION_BLOCK, NumberFormat
 from ..inputs.models import is_lalamo_folder
 from ..model.layers import AnyMatrix, LayerPath, Matrices
-from ..runtime.compiled import placeholder_array
+from ..runtime.compiled import compiled, placeholder_array
 from ..runtime.mesh import on_host
 from .grid import Rounded
 from .rotation import Signs
@@ -34,6 +34,31 @@ class Quantized(NamedTuple):
     format: NumberFormat
 
 
+class Packed(NamedTuple):
+    """A `Rounded` as lalamo holds it, with two 4-bit values in a byte. The field names are keys in stored files."""
+
+    packed_codes: UInt8[Array | np.ndarray, "*experts rows bytes"]
+    scales: Float[Array | np.ndarray, "*experts rows groups"]
+    packed_zero_points: UInt8[Array | np.ndarray, "*experts rows group_bytes"]
+
+
+def pack(rounded: Rounded, format: NumberFormat) -> Packed:
+    """Works on the host's arrays, and inside a compiled function."""
+    codes, scales, zero_points = rounded
+    codes = _pack(codes.reshape(*codes.shape[:-2], -1), format.bits)
+    return Packed(codes, scales.astype(jnp.dtype(format.scale_dtype)), _pack(zero_points, format.bits))
+
+
+pack_on_device = compiled(static_argnames="format")(pack)
+
+
+def unpack(packed: Packed, bits: int) -> Rounded:
+    """Undoes `pack`, on the host or inside a compiled function."""
+    codes, scales, zero_points = packed
+    zero_points = _unpack(zero_points, bits)[..., : scales.shape[-1]]
+    return Rounded._make((_unpack(codes, bits).reshape(*scales.shape, -1), scales.astype(np.float32), zero_points))
+
+
 @cache
 def rotation_signs(rows: int, columns: int, *, hadamard: bool, is_embedding: bool = False) -> Signs:
     """The signs for a new matrix. An embedding is rotated only along its channels, since tokens cannot be mixed."""
@@ -46,16 +71,21 @@ def rotation_signs(rows: int, columns: int, *, hadamard: bool, is_embedding: boo
 
 
 def to_lalamo(quantized: Quantized, *, is_sharded: bool, layout: Layout = Layout.OUTPUT_INPUT) -> AnyMatrix:
-    """Builds lalamo's matrix from packed codes. Its `compress` would fit new scales, and so change the weights."""
-    codes, scales, zero_points = map(np.asarray, quantized.rounded)
-    format = quantized.format
+    packed = pack(Rounded._make(map(np.asarray, quantized.rounded)), quantized.format)
+    return packed_to_lalamo(packed, quantized.signs, quantized.format, is_sharded=is_sharded, layout=layout)
+
+
+def packed_to_lalamo(
+    packed: Packed, signs: Signs, format: NumberFormat, *, is_sharded: bool, layout: Layout = Layout.OUTPUT_INPUT
+) -> AnyMatrix:
+    """Builds lalamo's matrix on the host. Its `compress` would fit new scales, and so change the weights."""
     spec = IntSpec(4 if format.bits == 4 else 8, format.group_size, format.symmetric, layout)
-    outputs, inputs = quantized.signs if layout == Layout.OUTPUT_INPUT else quantized.signs[::-1]
+    outputs, inputs = signs if layout == Layout.OUTPUT_INPUT else signs[::-1]
     with on_host() as host:
         matrix = spec.from_packed_parameters(
-            packed_weights=_pack(codes.reshape(*codes.shape[:-2], -1), format.bits),
-            scales=jnp.asarray(scales.astype(jnp.dtype(format.scale_dtype))),
-            packed_zero_points=None if format.symmetric else _pack(zero_points, format.bits),
+            packed_weights=jnp.asarray(packed.packed_codes),
+            scales=jnp.asarray(packed.scales),
+            packed_zero_points=None if format.symmetric else jnp.asarray(packed.packed_zero_points),
             sharding_config=host,
             is_sharded=is_sharded,
         )
@@ -102,8 +132,8 @@ def from_lalamo(matrix: AnyMatrix) -> Quantized:
     if inner.packed_zero_points is None:
         zero_points = np.full(scales.shape, format.max_code // 2 + 1, np.uint8)
     else:
-        zero_points = _unpack(inner.packed_zero_points, format.bits)[..., : scales.shape[-1]]
-    codes = _unpack(inner.packed_weights, format.bits).reshape(*scales.shape, format.group_size)
+        zero_points = _unpack(np.asarray(inner.packed_zero_points), format.bits)[..., : scales.shape[-1]]
+    codes = _unpack(np.asarray(inner.packed_weights), format.bits).reshape(*scales.shape, format.group_size)
     return Quantized(Rounded._make((codes, scales, zero_points)), stored_signs(matrix) or Signs(None, None), format)
 
 
@@ -111,19 +141,19 @@ def _integer_part(matrix: AnyMatrix) -> IntMatrixForInference:
     return cast(IntMatrixForInference, getattr(matrix, "quantized", matrix))
 
 
-def _pack(values: np.ndarray, bits: int) -> Array:
+def _pack(values: Any, bits: int) -> Any:
     values = values.astype(np.uint8)
-    if bits == 4:
-        values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, values.shape[-1] % 2)])
-        values = values[..., 0::2] | (values[..., 1::2] << 4)
-    return jnp.asarray(values)
+    if bits != 4:
+        return values
+    if values.shape[-1] % 2:
+        values = values.__array_namespace__().pad(values, [(0, 0)] * (values.ndim - 1) + [(0, 1)])
+    return values[..., 0::2] | (values[..., 1::2] << 4)
 
 
-def _unpack(packed: Array, bits: int) -> np.ndarray:
-    values = np.asarray(packed)
-    if bits == 4:
-        values = np.stack([values & 15, values >> 4], axis=-1).reshape(*values.shape[:-1], -1)
-    return values
+def _unpack(packed: Any, bits: int) -> Any:
+    if bits != 4:
+        return packed
+    return packed.__array_namespace__().stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
 
 
 def stored_formats(folder: Path, matrices: Matrices) -> dict[LayerPath, NumberFormat]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from launcher.lane import LaneError
 from ..formats import NumberFormat
 from ..runtime.compiled import compiled, compiled_algebra
 from ..runtime.mesh import to_host
+from ..sketch.blocks import join_outputs, split_outputs
 from ..sketch.fisher import Factors
 from ..sketch.symmetric import from_triangle
 from .grid import Rounded, round_groups
@@ -56,10 +57,22 @@ def round_to_nearest(weights: Float[Array, "outputs inputs"], signs: Signs, *, f
 
 
 @compiled_algebra(static_argnames=("block_size", "reorder"))
-def factorize(triangle: Array, signs: Array | None, damping: float, *, block_size: int, reorder: bool) -> Feedback:
-    """Rotates a factor as its side of the matrix is rotated, and factorizes it."""
-    factor = rotate(from_triangle(triangle) if triangle.ndim == 1 else triangle, Signs(signs, signs))
-    return feedback_matrix(factor, damping, block_size=block_size, reorder=reorder)
+def factorize(factor: Array, signs: Array | None, damping: float, *, block_size: int, reorder: bool) -> Feedback:
+    """Rotates a factor as its side of the matrix is rotated, and factorizes it.
+
+    It is a triangle, a whole matrix, or the triangles of diagonal blocks. The feedback of blocks has an axis for them.
+    """
+
+    def of_matrix(matrix: Array, signs: Array | None) -> Feedback:
+        return feedback_matrix(rotate(matrix, Signs(signs, signs)), damping, block_size=block_size, reorder=reorder)
+
+    if factor.ndim == 1:
+        return of_matrix(from_triangle(factor), signs)
+    if factor.shape[0] == factor.shape[1]:
+        return of_matrix(factor, signs)
+    blocks = factor, None if signs is None else split_outputs(signs, len(factor))
+    # One at a time, as the batched Cholesky factorization is made for small matrices.
+    return cast(Feedback, jax.lax.map(lambda block: of_matrix(from_triangle(block[0]), block[1]), blocks))
 
 
 @compiled_algebra(static_argnames=("format", "candidates", "kernels"))
@@ -67,8 +80,14 @@ def round_batch(batch: _Stack, signs: Signs, *, format: NumberFormat, candidates
     """Rotates each matrix of the batch, and rounds it with error feedback."""
 
     def round_one(weights: Array, inputs: Feedback, outputs: Feedback | None) -> Rounded:
+        def round_rows(rows: Array, outputs: Feedback | None) -> Rounded:
+            return round_with_feedback(rows, inputs, outputs, format, candidates, kernels)
+
         rotated = rotate(weights.astype(jnp.float32), signs)
-        return round_with_feedback(rotated, inputs, outputs, format, candidates, kernels)
+        if outputs is None or outputs.order.ndim == 1:
+            return round_rows(rotated, outputs)
+        # No error is fed from one block of outputs to another, so they are rounded side by side.
+        return Rounded(*map(join_outputs, jax.vmap(round_rows)(split_outputs(rotated, len(outputs.order)), outputs)))
 
     return jax.vmap(round_one)(*batch)
 
@@ -85,39 +104,64 @@ def _store(stack: object, index: int, tree: object) -> Any:
     return jax.tree.map(lambda arrays, array: jax.lax.dynamic_update_index_in_dim(arrays, array, index, 0), stack, tree)
 
 
-def working_bytes(outputs: int, inputs: int, *, has_output_factor: bool) -> int:
+@compiled()
+def _take(batch: Rounded, index: int) -> Rounded:
+    return Rounded(*(jax.lax.dynamic_index_in_dim(array, index, keepdims=False) for array in batch))
+
+
+def working_bytes(outputs: int, inputs: int, *, has_output_factor: bool, blocks: int = 1) -> int:
     """The device memory that `round_batch` takes for each matrix of its batch, with a margin."""
-    return 4 * (2 * inputs**2 + has_output_factor * outputs**2 + 8 * outputs * inputs)
+    return 4 * (2 * inputs**2 + has_output_factor * outputs**2 // blocks + 8 * outputs * inputs)
+
+
+def round_on_device(
+    matrices: Sequence[Matrix], batch_size: int, signs: Signs, format: NumberFormat, method: Method, warn: _Warn
+) -> list[Rounded]:
+    """Quantizes on the current mesh's device, and leaves the results there.
+
+    It lets go of each matrix before it takes the next, so `matrices` may read them on demand.
+    A short batch is padded to `batch_size` with its first matrix, so that nothing new is compiled.
+    """
+    results, stack = [], None
+    for index, (name, weights, factors) in enumerate(matrices):
+        if factors is None:
+            results.append(round_to_nearest(weights, signs, format=format))
+            continue
+        sides = (
+            (factors.input, signs.input, format.group_size, method.damping),
+            (factors.output, signs.output, 1, method.output_damping),
+        )
+        item = weights, *(None if side[0] is None else _feedback(name, *side, method.reorder, warn) for side in sides)
+        stack = _repeat(item, count=batch_size) if stack is None else _store(stack, index, item)
+        del item, sides, weights, factors
+    if stack is not None:
+        batch = round_batch(stack, signs, format=format, candidates=method.candidates, kernels=method.kernels)
+        del stack
+        results = [_take(batch, index) for index in range(len(matrices))]
+    # A weight that is not finite makes its group's scale so too.
+    for index, is_finite in enumerate(to_host([_is_finite(result.scales) for result in results])):
+        if not is_finite:
+            name, weights, _ = matrices[index]
+            require_finite(name, np.asarray(weights))
+            raise LaneError(f"the error feedback in {name} diverged. Raise it.", key="damping")
+    return results
 
 
 def quantize_batch(
     matrices: Sequence[Matrix], batch_size: int, signs: Signs, format: NumberFormat, method: Method, warn: _Warn
 ) -> list[Rounded]:
-    """Quantizes on the current mesh's device, and returns host arrays.
+    """`round_on_device`, with the results copied to the host."""
+    return to_host(round_on_device(matrices, batch_size, signs, format, method, warn))
 
-    A short batch is padded to `batch_size` with its first matrix, so that nothing new is compiled.
-    """
-    if matrices[0].factors is None:
-        results = [to_host(round_to_nearest(matrix.weights, signs, format=format)) for matrix in matrices]
-    else:
-        stack = None
-        for index, (name, weights, factors) in enumerate(matrices):
-            assert factors is not None
-            sides = (
-                (factors.input, signs.input, format.group_size, method.damping),
-                (factors.output, signs.output, 1, method.output_damping),
-            )
-            feedback = (None if side[0] is None else _feedback(name, *side, method.reorder, warn) for side in sides)
-            item = weights, *feedback
-            stack = _repeat(item, count=batch_size) if stack is None else _store(stack, index, item)
-        assert stack is not None
-        batch = round_batch(stack, signs, format=format, candidates=method.candidates, kernels=method.kernels)
-        rounded = to_host(batch)
-        results = [Rounded(*(array[index] for array in rounded)) for index in range(len(matrices))]
-    for matrix, result in zip(matrices, results, strict=True):
-        if not np.isfinite(result.scales).all():
-            raise LaneError(f"the error feedback in {matrix.name} diverged. Raise it.", key="damping")
-    return results
+
+@compiled()
+def _is_finite(array: Array) -> Array:
+    return jnp.isfinite(array).all()
+
+
+def require_finite(name: str, weights: np.ndarray) -> None:
+    if not np.isfinite(weights).all():
+        raise LaneError(f"{name} has weights that are not finite. Check the model.")
 
 
 def _feedback(
@@ -127,7 +171,7 @@ def _feedback(
     damping = requested
     for _ in range(_DAMPING_TRIES):
         feedback = factorize(triangle, signs, damping, block_size=block_size, reorder=reorder)
-        if to_host(feedback.exists):
+        if to_host(feedback.exists).all():
             if damping > requested:
                 warn(f"{name} needed damping {damping:g} for its Cholesky factor.")
             return feedback

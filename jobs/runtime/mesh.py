@@ -1,6 +1,6 @@
 """Where arrays live. Models are read, converted and saved on the host, and placed on the devices to compute."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
@@ -20,6 +20,17 @@ _LAYOUTS = {
     "tensor": ShardingConfig.tensor_parallel,
     "fsdp": ShardingConfig.fully_sharded_data_parallel,
 }
+# A card sends an array of this size or more to page-locked memory, which is many times as fast.
+_PINNED_BYTES = 2**22
+
+
+def is_cpu(device: jax.Device) -> bool:
+    return bool(device.platform == "cpu")
+
+
+def local_devices() -> Sequence[jax.Device]:
+    """This node's devices. In a rehearsal these are the devices it stands in for."""
+    return rehearsal.devices if (rehearsal := current_rehearsal()) else jax.local_devices()
 
 
 def device_sharding(parallel: str) -> ShardingConfig:
@@ -55,8 +66,8 @@ def batch_rows(sharding: ShardingConfig, batch_size: int) -> int:
 
 
 @phase("transfer")
-def put(array: np.ndarray, sharding: jax.sharding.Sharding, dtype: np.dtype | None = None) -> Array:
-    """Copies a host array to the devices. A rehearsal only counts its memory."""
+def put(array: np.ndarray | Array, sharding: jax.sharding.Sharding, dtype: np.dtype | None = None) -> Array:
+    """Copies an array to the devices. A rehearsal only counts its memory."""
     if rehearsal := current_rehearsal():
         return cast(Array, rehearsal.hold(array.shape, dtype or array.dtype, sharding))
     array = array.astype(dtype or array.dtype, copy=False)
@@ -78,7 +89,12 @@ def to_host[Tree](tree: Tree) -> Tree:
         return cast(Tree, jax.tree.map(lambda array: placeholder_array(array.shape, array.dtype), tree))
 
     def gathered(array: Array) -> object:
-        return array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True)
+        if not array.is_fully_addressable:
+            return multihost_utils.process_allgather(array, tiled=True)
+        if array.nbytes >= _PINNED_BYTES and array.is_fully_replicated and not is_cpu(next(iter(array.devices()))):
+            first = array.addressable_data(0)
+            return jax.device_put(first, first.sharding.with_memory_kind("pinned_host"))
+        return array
 
     wait_for(tree)
     with phase("transfer"):

@@ -5,7 +5,6 @@ from typing import cast
 import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
-from jax.extend.backend import clear_backends
 
 from launcher.lane import Shard
 
@@ -22,14 +21,8 @@ def from_first_node[Tree](tree: Tree) -> Tree:
     return cast(Tree, jax.tree.map(lambda arrays: arrays[0], process_allgather(tree)))
 
 
-def leave_nodes(node: Shard, *, restart_jax: bool = False) -> bool:
-    """Disconnects this process from the other nodes, and says whether it is the one that writes the result.
-
-    Set `restart_jax` before saving with orbax, which would otherwise wait for the other nodes. It discards all device
-    arrays.
-    """
+def leave_nodes(node: Shard) -> bool:
+    """Disconnects this process from the other nodes, and says whether it is the one that writes the result."""
     if node.count > 1:
         jax.distributed.shutdown()
-        if restart_jax:
-            clear_backends()
     return node.index == 0

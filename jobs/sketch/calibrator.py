@@ -1,36 +1,27 @@
 """Sketching a group of layers, by running each batch forwards and backwards through the model's blocks."""
 
-from collections.abc import Sequence
-from itertools import cycle, islice
+from collections.abc import Iterator
+from itertools import islice
 
-import jax
 import numpy as np
 
 from ..model.forward import Network, backpropagate_block
-from ..model.layers import embedding_layers
 from ..model.sequences import Sequences
-from ..runtime.mesh import put_batch
+from ..runtime.mesh import put_batch, wait_for
 from . import fisher
-from .fisher import Factors, Pass, Sums, fisher_gradient, sketch_block
+from .finishing import finished_block, finished_head
+from .fisher import Pass, Sums, fisher_gradient, sketch_block
+from .recipe import Recipe
 from .store import Sketch
-from .symmetric import Panels, Triangle, to_triangle, trace
-
-
-def sketch_passes(sketch: str, count: int) -> list[Pass]:
-    """The passes over the data that a `sketch` setting needs. `count` applies to Sketch A only."""
-    if sketch == "a":
-        return [Pass.INPUTS, *islice(cycle([Pass.WEIGHTED_OUTPUTS, Pass.WEIGHTED_INPUTS]), count - 1)]
-    return [Pass.GRADIENTS if sketch == "b" else Pass.INPUTS]
+from .symmetric import Panels
 
 
 class Calibrator:
     """Holds the running sums for `layers`. For each pass, call `begin` and then `add` with every batch."""
 
-    def __init__(
-        self, network: Network, layers: range, passes: Sequence[Pass], widest_output: float, labels: str, seed: int
-    ) -> None:
-        self._network, self._layers, self._passes, self._labels, self._seed = network, layers, passes, labels, seed
-        sums = {index: fisher.empty_sums(network.blocks[index], widest_output=widest_output) for index in layers}
+    def __init__(self, network: Network, layers: range, recipe: Recipe) -> None:
+        self._network, self._layers, self._recipe = network, layers, recipe
+        sums = {index: fisher.empty_sums(network.blocks[index], limits=recipe.limits) for index in layers}
         is_last = layers.stop == len(network.blocks) - 1
         # The group with the last layer also sums the inputs of the output head.
         head = fisher.empty_head_sums(network.embeddings) if is_last else None
@@ -55,10 +46,11 @@ class Calibrator:
         gradient = None
         if stop is None:
             final, _ = inputs.pop(len(network.blocks))
-            if head is not None and kind == self._passes[0]:
+            if head is not None and kind == self._recipe.passes[0]:
                 head = fisher.add_head_inputs(head, final.hidden, lengths)
             if kind != Pass.INPUTS:
-                gradient = fisher_gradient(network.embeddings, final, lengths, numbers, self._seed, labels=self._labels)
+                seed, labels = self._recipe.seed, self._recipe.labels
+                gradient = fisher_gradient(network.embeddings, final, lengths, numbers, seed, labels=labels)
             del final
         while inputs:
             index, saved = inputs.popitem()
@@ -67,24 +59,12 @@ class Calibrator:
                 gradient, sums[index] = sketch_block(block, saved, gradient, sums[index], lengths, kind=kind)
             elif gradient is not None:
                 gradient = backpropagate_block(block, saved, gradient)
-        self.state = jax.block_until_ready((sums, head))
+        self.state = wait_for((sums, head))
 
-    def sketch(self, samples: int) -> Sketch:
-        """The sums divided by `samples`, on the host. This frees the sums on the devices, so call it only once."""
-        sums, head = self.state
-        sketch = {}
-        for index in self._layers:
-            for path, panels in sums.pop(index).items():
-                factors = Factors(to_triangle(panels.input), to_triangle(panels.output) if panels.output else None)
-                if len(self._passes) > 1 and factors.output is not None:
-                    # Sketch A fixes only the product's scale. Give each factor the product's trace, as in Sketch B.
-                    factors = Factors(_scaled(factors.input, factors.output), _scaled(factors.output, factors.input))
-                sketch[*self._network.block_path(index), *path] = jax.tree.map(lambda side: side / samples, factors)
+    def finish(self, samples: int) -> Iterator[Sketch]:
+        """The factors on the devices: the head's, and then each layer's. This frees the sums, so call it only once."""
+        (sums, head), self.state = self.state, ({}, None)
         if head is not None:
-            sketch[[*embedding_layers(self._network.embeddings)][-1]] = Factors(to_triangle(head) / samples)
-        return sketch
-
-
-def _scaled(factor: Triangle, other: Triangle) -> Triangle:
-    """The factor times the trace of the other one."""
-    return np.asarray(factor * trace(other).astype(np.float32)[..., None])
+            yield finished_head(self._network, head, samples, self._recipe)
+        for index in self._layers:
+            yield finished_block(self._network, index, sums.pop(index), samples, self._recipe)

@@ -8,6 +8,7 @@ from lalamo.modules import Decoder
 from launcher.lane import Rehearsal
 
 from ..outputs.provenance import JsonObject, read_provenance
+from .recipe import Recipe
 from .store import Sketch, placeholder_sketch
 
 # An output factor estimated from this many tokens is best damped by 1.0 times its mean diagonal. Its noise, and so the
@@ -27,12 +28,12 @@ def sketch_kind(folder: Path) -> str | None:
 def output_damping(folder: Path | None, input_damping: float) -> float:
     """The default damping for its output factors. If its token count is unknown, that is `input_damping`."""
     record = (folder and read_provenance(folder)) or {}
-    return math.sqrt(_NOISY_TOKENS / record["counts"]["tokens"]) if "counts" in record else input_damping
+    return damping_for(record["counts"]["tokens"]) if "counts" in record else input_damping
 
 
-def output_factor_limit(kind: str | None, widest_output: int | None) -> float:
-    """The most outputs that a matrix may have and still get an output factor, under these calibration settings."""
-    return 0 if kind == "ldlq" else math.inf if widest_output is None else widest_output
+def damping_for(tokens: int) -> float:
+    """The default damping for output factors that are estimated from this many tokens."""
+    return math.sqrt(_NOISY_TOKENS / tokens)
 
 
 def rehearsed_sketch(decoder: Decoder, folder: Path | None, rehearsal: Rehearsal) -> Sketch:
@@ -40,4 +41,5 @@ def rehearsed_sketch(decoder: Decoder, folder: Path | None, rehearsal: Rehearsal
     if folder is None:
         return {}
     settings = vars(earlier) if (earlier := rehearsal.origin(folder)) else _settings(folder)
-    return placeholder_sketch(decoder, output_factor_limit(settings.get("sketch"), settings.get("widest_output")))
+    recipe = Recipe.of(settings)
+    return placeholder_sketch(decoder, recipe.limits, recipe.precision)

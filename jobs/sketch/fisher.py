@@ -17,6 +17,7 @@ from ..model.forward import Activations, Block, BlockInput
 from ..model.layers import AnyMatrix, LayerPath, linear_layers
 from ..model.taps import Taps, tapped_backward
 from ..runtime.compiled import compiled
+from .blocks import OutputLimits
 from .symmetric import Panels, add_products, quadratic_form, with_unit_norm, zero_panels
 
 
@@ -90,14 +91,14 @@ def fisher_gradient(
 
 # `keep_unused` keeps the block as an argument, which puts the result on the block's mesh. Otherwise `sketch_block`
 # would see two shardings, and compile twice.
-@compiled(static_argnames="widest_output", keep_unused=True)
-def empty_sums(block: Block, *, widest_output: float) -> Sums:
-    """Zeros for a block. A matrix with more than `widest_output` outputs gets no output factor."""
+@compiled(static_argnames="limits", keep_unused=True)
+def empty_sums(block: Block, *, limits: OutputLimits) -> Sums:
+    """Zeros for the factors of a block's matrices."""
 
     def factors(matrix: AnyMatrix) -> Factors[Panels]:
         *experts, outputs, inputs = matrix.shape
-        zeros = partial(zero_panels, tuple(experts), sharding=matrix.sharding_config)
-        return Factors(zeros(inputs), zeros(outputs) if outputs <= widest_output else None)
+        zeros, shape = partial(zero_panels, sharding=matrix.sharding_config), limits.factor_shape(outputs)
+        return Factors(zeros(tuple(experts), inputs), zeros((*experts, *shape[:-1]), shape[-1]) if shape else None)
 
     return {path: factors(matrix) for path, matrix in linear_layers(block.module).items()}
 
@@ -119,8 +120,8 @@ def begin_iteration(sums: Sums, *, kind: Pass) -> Sums:
     def begin(factors: Factors[Panels]) -> Factors[Panels]:
         empty = jax.tree.map(jnp.zeros_like, factors)
         if kind == Pass.WEIGHTED_INPUTS or factors.output is None:
-            return Factors(empty.input, factors.output and with_unit_norm(factors.output))
-        return Factors(with_unit_norm(factors.input), empty.output)
+            return Factors(empty.input, factors.output and with_unit_norm(factors.output, factors.input[0].ndim - 2))
+        return Factors(with_unit_norm(factors.input, factors.input[0].ndim - 2), empty.output)
 
     return {path: begin(factors) for path, factors in sums.items()}
 
@@ -164,8 +165,9 @@ def _add_gradients(sums: Factors[Panels], taps: Taps) -> Factors[Panels]:
     by_gram = tokens * (tokens * (m + n) + n * n / 2)
     by_gradient = m * n * (tokens + n / 2)
     if sums.output is not None:
-        by_gram += tokens * (tokens * (m + n) + m * m / 2)
-        by_gradient += m * n * m / 2
+        block_size = sums.output[-1].shape[-1]
+        by_gram += tokens * (tokens * (m + n) + m * block_size / 2)
+        by_gradient += m * n * block_size / 2
     if by_gram < by_gradient:
         return Factors(
             add_products(sums.input, inputs, gradients @ gradients.mT @ inputs),

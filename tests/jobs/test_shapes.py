@@ -19,6 +19,7 @@ from launcher_jobs.quant.grid import Rounded
 from launcher_jobs.quant.rotation import Signs
 from launcher_jobs.runtime.mesh import device_sharding, on_device
 from launcher_jobs.sketch import fisher
+from launcher_jobs.sketch.blocks import OutputLimits
 
 
 def outputs(function, *arguments, **options):
@@ -42,7 +43,7 @@ def test_model_steps(model):
         tokens, column, row, number = shape(4, 200), shape(4, 1), shape(4), shape(dtype=jnp.float32)
         activations = outputs(forward.run_block, block, outputs(forward.embed_tokens, embeddings, tokens)[0], None)
         gradient = outputs(fisher.fisher_gradient, embeddings, activations, row, row, shape(), labels="signs")
-        sums = outputs(fisher.empty_sums, block, widest_output=128)
+        sums = outputs(fisher.empty_sums, block, limits=OutputLimits(128))
         for kind in (fisher.Pass.GRADIENTS, fisher.Pass.WEIGHTED_OUTPUTS):
             assert outputs(fisher.sketch_block, block, (activations, None), gradient, sums, row, kind=kind) == (
                 gradient,

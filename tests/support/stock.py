@@ -1,6 +1,7 @@
 """lalamo's own forward pass, and other things that the lanes' tests check against."""
 
 import json
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -58,4 +59,5 @@ def assert_close(actual, expected):
     def close(left, right):
         np.testing.assert_allclose(left, right, atol=1e-4 * np.abs(np.asarray(right)).max())
 
-    jax.tree.map(close, actual, expected)
+    # A stored sketch is a mapping, but not a tree.
+    jax.tree.map(close, *(dict(each) if isinstance(each, Mapping) else each for each in (actual, expected)))

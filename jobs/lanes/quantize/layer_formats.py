@@ -7,27 +7,27 @@ from launcher.lane import LaneError
 
 from ...formats import FORMAT_KEYS, ROTATION_BLOCK, UNQUANTIZED, NumberFormat
 from .layer_names import matches
-from .settings import LayerOverride, Settings
+from .settings import LayerOverride, RoundingSettings, Settings
 
 # The formats that `size_mib` chooses among, from the smallest to the largest.
 _ALLOTTED = [{"bits": bits, "group_size": size} for bits in (4, 8) for size in (128, 64, 32)]
 
 
-def format_options(settings: Settings, name: str, outputs: int | None, inputs: int) -> list[NumberFormat]:
+def format_options(settings: RoundingSettings, name: str, outputs: int | None, inputs: int) -> list[NumberFormat]:
     """The formats that a matrix may get, with the largest last. There is only one unless `size_mib` is set."""
     if name.startswith("embedding."):
         options, outputs = [_format(settings, {"bits": settings.embedding_bits})], None
     else:
         # lalamo 0.17.0 cannot run rotated experts.
         fixed = _overrides(name, settings.layers) | ({"hadamard": False} if ".experts." in name else {})
-        allotted = [{}] if settings.size_mib is None else _ALLOTTED
+        allotted = _ALLOTTED if settings.allots_formats else [{}]
         options = list(dict.fromkeys(_format(settings, each | fixed) for each in allotted))
         options = [option for option in options if inputs % option.group_size == 0] or options
     check_shape(name, outputs, inputs, options[-1])
     return options
 
 
-def _format(settings: Settings, overrides: Mapping[str, int]) -> NumberFormat:
+def _format(settings: RoundingSettings, overrides: Mapping[str, int]) -> NumberFormat:
     fields: dict[str, Any] = {key: overrides.get(key, getattr(settings, key)) for key in FORMAT_KEYS}
     if fields["symmetric"] is None:
         # The default is what uzu takes: zero points at 4 bits, and none at 8.

@@ -21,16 +21,15 @@ class LayerOverride:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class RoundingSettings:
+    """The settings that `yaqa.quantize` has too."""
+
     model: ModelSource = setting(MODEL_HELP)
-    method: Literal["rtn", "ldlq", "yaqa"] | None = setting("by default the best that the sketch allows", None)
-    sketch: Path | None = setting("a `yaqa.calibrate` output", None)
     bits: Literal[4, 8] = setting("bits in a code", 4)
     group_size: Literal[32, 64, 128] = setting("weights that share a scale", 32)
     symmetric: bool | None = setting("store no zero points; by default only at 8 bits", None)
     hadamard: bool = setting("rotate both sides of each matrix, in blocks of 32", True)
     layers: tuple[LayerOverride, ...] = setting("other formats for some layers, as in [{match: '*.up*', bits: 8}]", ())
-    size_mib: float | None = setting("allot bits and group sizes from the sketch, to fit this size", None, minimum=0)
     embedding_bits: Literal[4, 8, 16] = setting("for the embedding and the head; 16 leaves them as they are", 16)
     for_uzu: bool = setting("refuse settings whose result the uzu engine cannot take", False)
     damping: float = setting("added to the input factor's diagonal, as a share of its mean", 0.1, minimum=0)
@@ -38,4 +37,20 @@ class Settings:
     within_groups: bool = setting("feed errors back inside each group too, and search for its grid", True)
     candidates: int = setting("grids to try for each group; 1 is min-max alone", 16, minimum=1, maximum=256)
     reorder: bool = setting("round the weights that matter most first", True)
+
+    @property
+    def allots_formats(self) -> bool:
+        """Whether the lane chooses among formats for each matrix, to meet a size."""
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(RoundingSettings):
+    method: Literal["rtn", "ldlq", "yaqa"] | None = setting("by default the best that the sketch allows", None)
+    sketch: Path | None = setting("a `yaqa.calibrate` output", None)
+    size_mib: float | None = setting("allot bits and group sizes from the sketch, to fit this size", None, minimum=0)
     batch_size: int | None = setting("matrices rounded at once; by default as memory allows", None, minimum=1)
+
+    @property
+    def allots_formats(self) -> bool:
+        return self.size_mib is not None

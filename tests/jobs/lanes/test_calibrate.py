@@ -9,7 +9,7 @@ from stock import assert_close, interrupted_at, write_records
 
 from launcher.lane import LaneError, Shard
 from launcher_jobs.model.layers import linear_layers
-from launcher_jobs.sketch.calibrator import Calibrator, sketch_passes
+from launcher_jobs.sketch.calibrator import Calibrator
 from launcher_jobs.sketch.store import load_sketch
 
 
@@ -40,7 +40,7 @@ def test_merged_shards_equal_one_pass(run_lane, imported, texts, prompts):
 def test_layer_groups_and_interruptions_change_nothing(run_lane, imported, texts, tmp_path, kind):
     settings = {"model": imported, "data": texts / "train.txt", "samples": 12, "tokens": 32, "sketch": kind}
     whole, _ = run_lane("yaqa.calibrate", **settings)
-    settings["layer_groups"], steps = 2, 3 * len(sketch_passes(kind, 3))
+    settings["layer_groups"], steps = 2, 9 if kind == "a" else 3
     with pytest.raises(SystemExit):
         killed = {"output": tmp_path, "progress": interrupted_at(2, "calibrating")}
         run_lane("yaqa.calibrate", killed, **settings, checkpoint_seconds=0)
@@ -81,7 +81,7 @@ def test_other_batches_and_groups_repeat_no_work(run_lane, imported, texts, tmp_
                 "yaqa.calibrate", {"output": tmp_path}, **settings, batch_size=batch_size, layer_groups=layer_groups
             )
     run_lane("yaqa.calibrate", {"output": tmp_path}, **settings)
-    assert set(added.values()) == {len(sketch_passes(kind, 3))}
+    assert set(added.values()) == {3 if kind == "a" else 1}
     assert_close(load_sketch(tmp_path / "sketch"), load_sketch(whole / "sketch"))
 
 

@@ -108,7 +108,7 @@ def test_a_size_is_met_and_spent_on_the_layers_that_matter(run_lane, imported, s
 def test_batches_go_to_every_device_and_a_later_attempt_skips_the_finished(
     run_lane, imported, sketch, quantized, tmp_path
 ):
-    devices, real = [], batching.quantize_batch
+    devices, real = [], batching.round_on_device
 
     def failing(matrices, *arguments):
         if "layers.1.mixer" in matrices[0].name:
@@ -116,10 +116,10 @@ def test_batches_go_to_every_device_and_a_later_attempt_skips_the_finished(
         devices.extend(jax.numpy.zeros(1).devices())
         return real(matrices, *arguments)
 
-    with mock.patch.object(batching, "quantize_batch", failing), pytest.raises(MemoryError):
+    with mock.patch.object(batching, "round_on_device", failing), pytest.raises(MemoryError):
         run_lane("quantize", {"output": tmp_path}, model=imported, sketch=sketch)
     assert set(devices) == set(jax.devices())
-    with mock.patch.object(batching, "quantize_batch", side_effect=real) as calls:
+    with mock.patch.object(batching, "round_on_device", side_effect=real) as calls:
         run_lane("quantize", {"output": tmp_path}, model=imported, sketch=sketch)
     assert calls.call_count == 8 - len(devices) and weights(tmp_path) == weights(quantized)
     assert not (tmp_path / "unfinished").exists()
@@ -127,7 +127,7 @@ def test_batches_go_to_every_device_and_a_later_attempt_skips_the_finished(
 
 def test_told_to_stop_it_keeps_the_batches_under_way(run_lane, imported, sketch, quantized, tmp_path):
     context = {"output": tmp_path, "progress": lambda _, done, __: done and signal.raise_signal(signal.SIGTERM)}
-    with mock.patch.object(batching, "quantize_batch", side_effect=batching.quantize_batch) as calls:
+    with mock.patch.object(batching, "round_on_device", side_effect=batching.round_on_device) as calls:
         with pytest.raises(SystemExit):
             run_lane("quantize", context, model=imported, sketch=sketch)
         assert 0 < len(list((tmp_path / "unfinished").iterdir())) == calls.call_count

@@ -12,23 +12,23 @@ from launcher_jobs.model.forward import positions_like
 from launcher_jobs.model.layers import linear_layers, with_layers
 from launcher_jobs.model.sequences import Sequences
 from launcher_jobs.model.taps import tapped_backward
-from launcher_jobs.runtime.mesh import on_host
-from launcher_jobs.sketch.calibrator import Calibrator, sketch_passes
-from launcher_jobs.sketch.facts import output_factor_limit
+from launcher_jobs.runtime.mesh import on_host, to_host
+from launcher_jobs.sketch.calibrator import Calibrator
 from launcher_jobs.sketch.fisher import fisher_gradient, probe, probe_keys
+from launcher_jobs.sketch.recipe import Recipe
 
 
 def lower(matrix):
     return matrix[np.tril_indices(len(matrix))]
 
 
-def sketch_of(network, tokens, lengths, kind, passes=3, widest=None):
-    kinds = sketch_passes(kind, passes)
-    calibrator = Calibrator(network, range(2), kinds, output_factor_limit(kind, widest), "signs", 7)
-    for each in kinds:
+def sketch_of(network, tokens, lengths, kind, passes=3, widest=None, **more):
+    recipe = Recipe.of({"sketch": kind, "passes": passes, "widest_output": widest, "seed": 7} | more)
+    calibrator = Calibrator(network, range(2), recipe)
+    for each in recipe.passes:
         calibrator.begin(each)
         calibrator.add(each, Sequences(tokens, np.int32(lengths), None, None), range(4, 4 + len(tokens)), 4)
-    return calibrator.sketch(1)
+    return {path: factors for part in calibrator.finish(1) for path, factors in to_host(part).items()}
 
 
 def random_tokens(width):

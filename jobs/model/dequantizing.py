@@ -26,7 +26,7 @@ def can_dequantize(matrix: AnyMatrix) -> bool:
 @compiled_algebra(static_argnames=("dtype", "partition"))
 def dequantize(matrix: Any, *, dtype: np.dtype, partition: jax.P) -> Array:
     """What `stored_weights` gives, in `dtype`. Every device has all of `matrix`, and keeps its part of the result."""
-    weights = getattr(matrix, "quantized", matrix).astype(jnp.float32).decompress()
+    weights: Array = getattr(matrix, "quantized", matrix).astype(jnp.float32).decompress()
     if (signs := getattr(matrix, "incoherence_signs", None)) is not None:
         block = matrix.spec.incoherence_block_size
         weights = _unrotate(_unrotate(weights.mT, signs.output_signs, block).mT, signs.input_signs, block)
@@ -34,7 +34,7 @@ def dequantize(matrix: Any, *, dtype: np.dtype, partition: jax.P) -> Array:
     weights = weights.mT if layout_of(matrix) == Layout.INPUT_OUTPUT else weights
     if not any(partition):
         return weights
-    return jax.sharding.reshard(weights, jax.NamedSharding(jax.typeof(weights).sharding.mesh, partition))
+    return cast(Array, jax.sharding.reshard(weights, jax.NamedSharding(jax.typeof(weights).sharding.mesh, partition)))
 
 
 def _unrotate(weights: Array, signs: Array | None, block: int) -> Array:

@@ -8,7 +8,7 @@ and without compiling anything.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, cast
 
 import jax
@@ -99,7 +99,7 @@ class _Trace:
     def value(self, variable: Any) -> np.ndarray:
         """Nothing is kept between variables, so that each intermediate array is freed as soon as it has been used."""
         if isinstance(variable, Literal):
-            return np.asarray(variable.val, variable.aval.dtype)
+            return np.asarray(variable.val, cast(Any, variable.aval).dtype)
         if variable in self._given:
             return np.asarray(self._given[variable])
         equation = self._equations[variable]
@@ -150,7 +150,7 @@ def _sum(array: np.ndarray, *, axes: Sequence[int], **_: object) -> object:
     """Packing sums over an axis of two values, where adding slices is many times quicker than `np.sum`."""
     for axis in sorted(axes, reverse=True):
         first, *others = np.moveaxis(array, axis, 0)
-        array = sum(others, first)
+        array = reduce(np.add, others, first)
     return array
 
 

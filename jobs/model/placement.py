@@ -20,7 +20,7 @@ from .loading import AnyModel, abstract_decoder
 from .threads import in_threads
 
 # By default a model stays whole on the devices if it takes at most this share of each one's memory.
-RESIDENT_SHARE = 0.9
+_RESIDENT_SHARE = 0.9
 # The share that a larger model gets, which leaves the lane room to work.
 _STREAMED_SHARE = 0.5
 # The streamed blocks on the devices at one time: the one in use, the next, and the last, which a loop still refers to.
@@ -42,7 +42,7 @@ def on_devices(
     total = sum(part.device_bytes for part in parts)
     if budget_bytes is None:
         memory = context.memory_bytes
-        budget_bytes = total if memory is None or total <= RESIDENT_SHARE * memory else int(_STREAMED_SHARE * memory)
+        budget_bytes = total if memory is None or total <= _RESIDENT_SHARE * memory else int(_STREAMED_SHARE * memory)
     if total <= budget_bytes:
         placed_embeddings, *placed_blocks = _place(parts)
         return Network(placed_embeddings, placed_blocks)

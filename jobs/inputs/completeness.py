@@ -11,6 +11,7 @@ from launcher.lane import LaneError
 from .checkpoints import SINGLE_FILE, weight_files
 from .data import DATASET_RECORD, is_dataset, weighted_sources
 from .data_checks import check_data
+from .hub_assets import file_digest, remembered
 from .models import is_lalamo_folder, model_folder, pin_model, require_weights
 
 MAKE_AGAIN = "Restore it, or run the step that made it again."
@@ -70,7 +71,10 @@ def _blaming(key: str) -> Iterator[None]:
 def _check_model(folder: Path) -> None:
     for name in [SINGLE_FILE] if is_lalamo_folder(folder) else weight_files(folder):
         _check_arrays(folder / name)
-    _check_records(folder, "tokenizer.json", "tokenizer_config.json", "generation_config.json", "provenance.json")
+    _check_records(folder, "tokenizer_config.json", "generation_config.json", "provenance.json")
+    if (tokenizer := folder / "tokenizer.json").is_file():
+        # Every step of a run has a copy, and hashing it is ten times as quick as parsing it.
+        remembered(["JSON object", 1, file_digest(tokenizer)], lambda: bool(read_json_object(tokenizer)))
 
 
 def _check_records(folder: Path, *names: str) -> None:

@@ -10,7 +10,9 @@ from typing import Any, NoReturn
 
 from launcher.lane import LaneError
 
+from .child_process import ask_transformers
 from .hub_assets import remembered
+from .library import transformers
 
 # These keep the text model's keys under `text_config`. In any other config, transformers ignores that key.
 _WRAPPERS = ("gemma3", "gemma4", "muse_glimmer", "qwen3_5", "qwen3_5_moe")
@@ -48,19 +50,17 @@ class Config:
 def resolve_config(path: Path) -> Config:
     """Importing transformers takes a second or more, so its answer is kept by the file's content."""
     question = ["config", 1, version("transformers"), path.read_bytes().hex()]
-    whole = remembered(question, lambda: _read_with_transformers(path))
+    whole: Any = remembered(question, lambda: ask_transformers("inputs.configs.read_with_transformers", str(path)))
     text = whole["text_config"] if whole["model_type"] in _WRAPPERS else whole
     tied = bool(whole.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
     return Config(path, whole["model_type"], text | {"tie_word_embeddings": tied})
 
 
-def _read_with_transformers(path: Path) -> dict[str, Any]:
+def read_with_transformers(path: str) -> dict[str, Any]:
     # As it is imported, transformers warns that PyTorch is missing.
     logging.disable(logging.WARNING)
     try:
-        from transformers import AutoConfig
-
-        config = AutoConfig.from_pretrained(path, trust_remote_code=False, local_files_only=True)
+        config = transformers().AutoConfig.from_pretrained(path, trust_remote_code=False, local_files_only=True)
         return dict(json.loads(config.to_json_string(use_diff=False)))
     except Exception as error:  # Each config class validates in its own way, and raises what it likes.
         raise LaneError(f"transformers cannot read {path}: {' '.join(str(error).split())} Correct that key.") from None

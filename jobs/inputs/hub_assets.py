@@ -3,10 +3,16 @@
 import hashlib
 import json
 import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
+
+from launcher.lane import LaneError
+
+# By the file of each answer. A thread waits for the answer that another one is getting.
+_locks: dict[Path, threading.Lock] = {}
 
 
 def remembered[Answer](question: object, compute: Callable[[], Answer]) -> Answer:
@@ -14,6 +20,19 @@ def remembered[Answer](question: object, compute: Callable[[], Answer]) -> Answe
     from huggingface_hub.constants import HF_ASSETS_CACHE  # The base install lacks it: see the note in models.py.
 
     path = Path(HF_ASSETS_CACHE, "launch", f"{hashlib.sha256(json.dumps(question).encode()).hexdigest()}.json")
+    with _locks.setdefault(path, threading.Lock()):
+        return _read_or_compute(path, compute)
+
+
+def file_digest(path: Path) -> str:
+    """Stands for a file's content in a question."""
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError as error:
+        raise LaneError(f"cannot read {path} ({error.strerror}). Restore it, or correct its permissions.") from None
+
+
+def _read_or_compute[Answer](path: Path, compute: Callable[[], Answer]) -> Answer:
     with suppress(OSError, ValueError):
         return cast(Answer, json.loads(path.read_bytes()))
     text = json.dumps(compute())

@@ -2,13 +2,18 @@
 
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from launcher.lane import Context, Lane, Metrics, Origin, halvings
 
 from ..downloads import download_inputs
+from ..inputs.child_process import ask_early
 from ..inputs.completeness import require_complete
+from ..inputs.library import would_hide_torch
 from ..inputs.models import require_weights
+from ..inputs.shapes import planned_shapes
 from ..inputs.suitability import check_checkpoints, check_configs
 from ..packages import PACKAGES
 from ..tokens.checking import check_tokenizers
@@ -42,6 +47,7 @@ def builtin_lane[Settings](
 
     def require(settings: Settings) -> None:
         require_weights(settings)
+        _start_slow_checks(settings)
         check_checkpoints(settings)
         check_tokenizers(settings)
 
@@ -55,6 +61,14 @@ def builtin_lane[Settings](
     return Lane(
         settings=settings, **{"check": check_with_models, "require": require, "packages": PACKAGES, **work, **fields}
     )
+
+
+def _start_slow_checks(settings: object) -> None:
+    """The child processes that read a folder's tokenizer and work out its shapes run while its config is read."""
+    if isinstance(model := getattr(settings, "model", None), Path) and model.exists():
+        ask_early(lambda: planned_shapes(model, lambda _: None, "model"))
+        if would_hide_torch():
+            ask_early(lambda: check_tokenizers(SimpleNamespace(model=model)))
 
 
 def batch_size_ladder(batch_size: int, samples: int) -> dict[str, list[int]]:

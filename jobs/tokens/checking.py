@@ -3,17 +3,16 @@
 Reading a tokenizer takes seconds, so a model that passes is remembered until its files or this package change.
 """
 
-import hashlib
 import sys
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 from launcher.lane import LaneError
 
 from ..inputs.hub_assets import remembered
 from ..inputs.models import is_lalamo_folder, model_folder, read_config
-from .files import TOKENIZER_FILES, download_tokenizer, has_tokenizer
+from .files import download_tokenizer, has_tokenizer, tokenizer_files
+from .remembering import reader_version, saved_tokens
 
 
 class _NotDownloaded(Exception):
@@ -33,15 +32,16 @@ def check_tokenizers(settings: object) -> None:
 
 
 def _check_folder(folder: Path) -> None:
-    files = sorted(path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file())
-    stamps = [(str(path.absolute()), (stat := path.stat()).st_size, stat.st_ctime_ns) for path in files]
-    remembered([_reader_version(), stamps], lambda: _read(folder))
+    stamps = [
+        (str(path.absolute()), (stat := path.stat()).st_size, stat.st_ctime_ns) for path in tokenizer_files(folder)
+    ]
+    remembered([reader_version(), stamps], lambda: _read(folder))
 
 
 @cache
 def _check_hub_model(pinned: str) -> None:
     try:
-        remembered([_reader_version(), pinned], lambda: _read_from_hub(pinned))
+        remembered([reader_version(), pinned], lambda: _read_from_hub(pinned))
     except _NotDownloaded:
         print(f"note: the hub does not give the tokenizer of {pinned} now, so the task checks it.", file=sys.stderr)
 
@@ -65,13 +65,5 @@ def _read_from_hub(pinned: str) -> bool:
 
 def _read(folder: Path) -> bool:
     if not is_lalamo_folder(folder):
-        from .reading import read_tokens  # It imports tokenizers, which the base install lacks.
-
-        read_tokens(folder)
+        saved_tokens(folder)
     return True
-
-
-@cache
-def _reader_version() -> list[str]:
-    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return ["tokenizer", hashlib.sha256(code).hexdigest(), version("transformers"), version("tokenizers")]

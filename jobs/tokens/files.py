@@ -19,6 +19,10 @@ TOKENIZER_FILES = (
 )
 
 
+def tokenizer_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file())
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
 

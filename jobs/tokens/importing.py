@@ -13,9 +13,9 @@ from lalamo.models import GenerationConfig
 
 from ..inputs.completeness import read_json_object
 from .files import has_tokenizer
-from .reading import ModelTokens, read_tokens
+from .remembering import saved_tokens
 from .saved_template import gives_same_prompts
-from .template import PLAIN_TEMPLATE
+from .template import ChatTemplate
 
 
 @contextmanager
@@ -29,18 +29,19 @@ def with_tokenizer(spec: LanguageModelSpec, folder: Path) -> Iterator[LanguageMo
         yield spec
         return
     registered = spec.configs.chat_template
-    tokens = read_tokens(folder, registered if isinstance(registered, str) else PLAIN_TEMPLATE)
+    tokens = saved_tokens(folder, registered if isinstance(registered, str) else None)
+    template = ChatTemplate(**tokens.template)
     with tempfile.TemporaryDirectory() as scratch:
 
         def file(name: str, text: str) -> FileSpec:
             Path(scratch, name).write_text(text, encoding="utf-8")
             return FileSpec(str(Path(scratch, name)))
 
-        special = {name: tokens.template.special_tokens.get(name) for name in ("bos_token", "eos_token")}
-        generation = _generation_config(spec, tokens.stop_ids)
+        special = {name: template.special_tokens.get(name) for name in ("bos_token", "eos_token")}
+        generation = _generation_config(spec, tuple(tokens.stop_ids))
         configs = ConfigMap(
             model_config=spec.configs.model_config,
-            tokenizer=file("tokenizer.json", tokens.tokenizer.to_str()),
+            tokenizer=file("tokenizer.json", tokens.tokenizer),
             tokenizer_config=file("tokenizer_config.json", json.dumps(special)),
             generation_config=(
                 file("generation_config.json", json.dumps(generation)) if isinstance(generation, dict) else generation
@@ -48,7 +49,7 @@ def with_tokenizer(spec: LanguageModelSpec, folder: Path) -> Iterator[LanguageMo
             generation_params_overrides=spec.configs.generation_params_overrides,
             chat_template=tokens.saved_template,
         )
-        yield _with_same_prompts(replace(spec, configs=configs), tokens)
+        yield _with_same_prompts(replace(spec, configs=configs), tokens.saved_template, template)
 
 
 def _generation_config(spec: LanguageModelSpec, stop_ids: tuple[int, ...]) -> GenerationConfig | dict[str, Any]:
@@ -61,15 +62,15 @@ def _generation_config(spec: LanguageModelSpec, stop_ids: tuple[int, ...]) -> Ge
     return GenerationConfig(stop_ids)
 
 
-def _with_same_prompts(spec: LanguageModelSpec, tokens: ModelTokens) -> LanguageModelSpec:
+def _with_same_prompts(spec: LanguageModelSpec, saved: str, template: ChatTemplate) -> LanguageModelSpec:
     """Drops the role names and the default for thinking in lalamo's registry, where they would change a prompt."""
     roles = {"system": spec.system_role_name, "user": spec.user_role_name, "assistant": spec.assistant_role_name}
-    if not gives_same_prompts(tokens.saved_template, tokens.template, roles):
+    if any(role != name for role, name in roles.items()) and not gives_same_prompts(saved, template, roles):
         spec = replace(spec, system_role_name="system", user_role_name="user", assistant_role_name="assistant")
     if (reasoning := spec.reasoning_config) is None:
         return spec
     for effort in (reasoning.default_reasoning_effort, *reasoning.reasoning_effort_to_field_value):
         options = {reasoning.field_name: reasoning.field_value(effort)}
-        if gives_same_prompts(tokens.saved_template, tokens.template, options=options):
+        if gives_same_prompts(saved, template, options=options):
             return replace(spec, reasoning_config=replace(reasoning, default_reasoning_effort=effort))
     return replace(spec, reasoning_config=None)

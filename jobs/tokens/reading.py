@@ -1,8 +1,7 @@
 """Reading a Hugging Face folder's tokenizer, chat template and stop tokens with transformers. It needs no lalamo."""
 
 import json
-import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,9 @@ from tokenizers import Tokenizer, models
 from launcher.lane import LaneError
 
 from ..inputs.completeness import read_json_object
+from ..inputs.library import transformers
 from .files import has_tokenizer
-from .library import transformers
+from .remembering import SavedTokens
 from .saved_template import save_template
 from .template import PLAIN_TEMPLATE, ChatRefused, ChatTemplate
 
@@ -30,13 +30,15 @@ class ModelTokens:
     # The template that gives the same prompts in lalamo.
     saved_template: str
     stop_ids: tuple[int, ...]
+    # What the user should know about how the files were read.
+    notes: list[str]
 
 
 def read_tokens(folder: Path, default_template: str = PLAIN_TEMPLATE) -> ModelTokens:
     """Raises LaneError unless lalamo can be made to give the same ids. A base model gets `default_template`."""
     loaded = _load(folder)
     tokenizer = _standalone(loaded, folder)
-    _restore_splitting(tokenizer, folder / "tokenizer.json")
+    notes = _restore_splitting(tokenizer, folder / "tokenizer.json")
     template = ChatTemplate(_template_sources(loaded, folder, default_template), dict(loaded.special_tokens_map))
     try:
         saved = save_template(template)
@@ -47,7 +49,14 @@ def read_tokens(folder: Path, default_template: str = PLAIN_TEMPLATE) -> ModelTo
         ) from None
     named = [template.special_tokens[name] for name in _END_TOKEN_NAMES if name in template.special_tokens]
     stop_ids = {*_declared_stop_ids(folder), *map(tokenizer.token_to_id, named), template.end_of_turn(tokenizer)}
-    return ModelTokens(tokenizer, template, saved, tuple(sorted(each for each in stop_ids if each is not None)))
+    return ModelTokens(tokenizer, template, saved, tuple(sorted(each for each in stop_ids if each is not None)), notes)
+
+
+def describe(folder: str, default_template: str = PLAIN_TEMPLATE) -> SavedTokens:
+    """`read_tokens` for `remembering.saved_tokens`, which may call it in a child process."""
+    tokens = read_tokens(Path(folder), default_template)
+    template, stop_ids = asdict(tokens.template), list(tokens.stop_ids)
+    return SavedTokens(tokens.tokenizer.to_str(), template, tokens.saved_template, stop_ids, tokens.notes)
 
 
 def keep_text_whole(tokenizer: Tokenizer) -> None:
@@ -98,7 +107,7 @@ def _standalone(loaded: Any, folder: Path) -> Tokenizer:
     )
 
 
-def _restore_splitting(tokenizer: Tokenizer, path: Path) -> None:
+def _restore_splitting(tokenizer: Tokenizer, path: Path) -> list[str]:
     """Puts back the steps of the file's pre-tokenizer that a class of transformers 5 drops as it builds its own.
 
     GPT2Tokenizer drops SmolLM2's splitting at digits, for one. The model was trained with those steps.
@@ -107,7 +116,8 @@ def _restore_splitting(tokenizer: Tokenizer, path: Path) -> None:
     if len(steps) > 1 and tokenizer.pre_tokenizer and json.loads(tokenizer.pre_tokenizer.__getstate__()) == steps[-1]:
         tokenizer.pre_tokenizer = Tokenizer.from_file(str(path)).pre_tokenizer
         dropped = ", ".join(step["type"] for step in steps[:-1])
-        print(f"note: `pre_tokenizer` in {path} is followed whole. AutoTokenizer drops {dropped}.", file=sys.stderr)
+        return [f"`pre_tokenizer` in {path.name} is followed whole. AutoTokenizer drops {dropped}."]
+    return []
 
 
 def _template_sources(loaded: Any, folder: Path, default: str) -> dict[str, str]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from tokenizers import Tokenizer, models
 
+from ..inputs.library import transformers
 from ..inputs.records import Message
-from .library import transformers
 
 # A base model has no chat template, and lalamo requires one. This one passes the text through.
 PLAIN_TEMPLATE = "{{ bos_token or '' }}{% for message in messages %}{{ message['content'] }}{% endfor %}"

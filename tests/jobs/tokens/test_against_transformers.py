@@ -16,11 +16,12 @@ from launcher.lane import LaneError
 from launcher.plugins import load_lane
 from launcher_jobs.data.tokenizing import RowReader
 from launcher_jobs.inputs.data import WeightedSource
+from launcher_jobs.inputs.library import transformers
 from launcher_jobs.runtime.mesh import on_host
 from launcher_jobs.tokens import reading
 from launcher_jobs.tokens.checking import check_tokenizers
-from launcher_jobs.tokens.library import transformers
 from launcher_jobs.tokens.reading import read_tokens
+from launcher_jobs.tokens.remembering import saved_tokens
 
 # sentencepiece's bindings warn as they are imported.
 pytestmark = pytest.mark.filterwarnings("ignore:builtin type [sS]wig:DeprecationWarning")
@@ -122,7 +123,10 @@ def test_no_step_of_the_pre_tokenizer_is_dropped(folder, capsys):
     trained.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), trained.pre_tokenizer])
     trained.save(path)
     pieces = read_tokens(folder).tokenizer.pre_tokenizer.pre_tokenize_str("a  12")
-    assert [piece for piece, _ in pieces] == ["a", "ĠĠ", "1", "2"] and "drops Digits" in capsys.readouterr().err
+    assert [piece for piece, _ in pieces] == ["a", "ĠĠ", "1", "2"]
+    for _ in ("read", "remembered"):
+        saved_tokens(folder)
+        assert "drops Digits" in capsys.readouterr().err
 
 
 def test_an_answer_may_quote_a_stop_token(folder, rows):
@@ -202,7 +206,8 @@ def test_planning_refuses_what_would_differ(folder, settings, named):
         lane.require(lane.settings(model=write_tokenizer(folder, **settings)))
 
 
-def test_planning_reads_an_unchanged_tokenizer_once(folder, monkeypatch):
+def test_planning_and_importing_read_an_unchanged_tokenizer_once(folder, monkeypatch, run_lane):
     check_tokenizers(SimpleNamespace(model=folder))
-    monkeypatch.setattr(reading, "read_tokens", lambda _: pytest.fail("it was read again"))
+    monkeypatch.setattr(reading, "read_tokens", lambda *_: pytest.fail("it was read again"))
     check_tokenizers(SimpleNamespace(model=folder))
+    run_lane("model.import", model=folder)

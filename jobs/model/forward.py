@@ -26,6 +26,7 @@ from .attention import with_fused_attention
 from .experts import with_looped_experts
 from .layers import LayerPath
 
+# The tokens of a chunk on each device. With fewer than about 300, an H100 waits for the head's weights to be read.
 _CHUNK_TOKENS = 512
 
 # A layer's KV cache or recurrent state, if it has one.
@@ -211,8 +212,10 @@ def map_chunks[Result](function: Callable[..., Result], *arrays: object) -> Resu
 
     Take gradients inside `function`, so that only one chunk's logits exist at any time.
     """
-    batch, tokens, *_ = jax.tree.leaves(arrays)[0].shape
-    chunks = -(-batch * tokens // max(_CHUNK_TOKENS, batch))
+    first = jax.typeof(jax.tree.leaves(arrays)[0])
+    batch, tokens, *_ = first.shape
+    rows = batch if first.sharding.mesh.empty else first.sharding.shard_shape(first.shape)[0]
+    chunks = -(-rows * tokens // max(_CHUNK_TOKENS, rows))
     if chunks == 1:
         return function(*arrays)
     width = -(-tokens // chunks)

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import math
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, cast
@@ -11,15 +13,17 @@ import jax
 from lalamo import LanguageModel
 from lalamo.initializer import EmptyInitializer
 from lalamo.model import BaseModelConfig
+from lalamo.models import LanguageModelConfig
 from lalamo.modules import Decoder, DecoderConfig
 from lalamo.utils.sharding import ShardingConfig
 from lalamo.utils.surgery import map_nodes_of_type
 from lalamo.weight_matrix import FullPrecisionMatrix, FullPrecisionSpec, ShapeDtypeMatrix
+from tokenizers import Tokenizer
 
 from launcher.lane import Rehearsal, Unknowable, phase
 
 from ..downloads import download_config, download_model
-from ..inputs.checkpoints import weight_files
+from ..inputs.checkpoints import SINGLE_FILE, weight_files
 from ..inputs.models import ModelSource, hub_repo, is_lalamo_folder, model_folder, original_model, read_config
 from ..outputs.model_card import write_model_card
 from ..outputs.provenance import read_provenance, read_seen, write_provenance, write_seen
@@ -27,6 +31,7 @@ from ..runtime.compiled import placeholder_array
 from ..runtime.mesh import on_host
 from . import huggingface
 from .forward import activation_dtype
+from .layers import is_matrix
 from .storage import WAITING_BYTES, PendingMatrices, open_weights, save_model
 from .threads import IN_FLIGHT_BYTES
 
@@ -42,9 +47,15 @@ def load_model(source: ModelSource) -> LanguageModel:
     with on_host() as host:
         if not is_lalamo_folder(folder):
             return huggingface.convert(folder, hub_repo(source), host)
-        config = BaseModelConfig.from_json(read_config(folder))
-        empty = cast(LanguageModel, config.init_from_directory(folder, EmptyInitializer(None, host)))
+        config = cast(LanguageModelConfig, BaseModelConfig.from_json(read_config(folder)))
+        empty = config.init(_parse_tokenizer((folder / "tokenizer.json").read_bytes()), EmptyInitializer(None, host))
         return replace(empty, decoder=open_weights(empty.decoder, folder))
+
+
+@lru_cache(maxsize=1)
+def _parse_tokenizer(content: bytes) -> Tokenizer:
+    """A model and its original have the same tokenizer.json, and parsing one takes up to a second."""
+    return cast(Tokenizer, Tokenizer.from_buffer(content))
 
 
 def size_mib(source: ModelSource) -> float:
@@ -59,8 +70,12 @@ def _folder(source: ModelSource) -> Path:
 
 def vocabulary_digest(model: LanguageModel) -> str:
     """A hash that is equal for two models exactly when their token ids mean the same."""
-    vocabulary = sorted(model.token_codec.tokenizer.get_vocab().items())
-    return hashlib.sha256(json.dumps([model.decoder.vocab_size, vocabulary]).encode()).hexdigest()
+    return _vocabulary_digest(model.token_codec.tokenizer, model.decoder.vocab_size)
+
+
+@lru_cache(maxsize=2)
+def _vocabulary_digest(tokenizer: Tokenizer, table_rows: int) -> str:
+    return hashlib.sha256(json.dumps([table_rows, sorted(tokenizer.get_vocab().items())]).encode()).hexdigest()
 
 
 def publish_model(
@@ -90,8 +105,12 @@ class PlaceholderModel(NamedTuple):
     decoder: Decoder
 
     @property
+    def _sizes(self) -> list[int]:
+        return [math.prod(node.shape) for node in jax.tree.leaves(self.decoder, is_leaf=is_matrix)]
+
+    @property
     def parameters(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(self.decoder))
+        return sum(self._sizes)
 
     @property
     def stored_bytes(self) -> int:
@@ -104,7 +123,7 @@ class PlaceholderModel(NamedTuple):
 
         The arrays in flight are there twice: as they are read, and as they are converted or staged for the copy.
         """
-        largest = 2 * max(leaf.size for leaf in jax.tree.leaves(self.decoder))
+        largest = 2 * max(self._sizes)
         return (1 + activation_dtype().itemsize // 2) * min(self.stored_bytes, max(largest, IN_FLIGHT_BYTES))
 
     @property
@@ -126,6 +145,17 @@ def placeholder_model(source: ModelSource) -> PlaceholderModel:
     with on_host() as host:
         shapes = abstract_decoder(config, host)
     return PlaceholderModel(jax.tree.map(lambda leaf: placeholder_array(leaf.shape, leaf.dtype), shapes))
+
+
+def rehearsed_as_stored(source: ModelSource, rehearsal: Rehearsal) -> PlaceholderModel:
+    """`rehearsed_model`, but with the quantized matrices of a lalamo folder that exists, which stay unread."""
+    model = rehearsed_model(source, rehearsal)
+    if not (isinstance(source, Path) and (model_folder(source) / SINGLE_FILE).exists()):
+        return model
+    if not is_lalamo_folder(folder := model_folder(source)):
+        return model
+    with on_host() as host:
+        return PlaceholderModel(open_weights(model.decoder.config.init(EmptyInitializer(None, host)), folder))
 
 
 def rehearsed_model(source: ModelSource, rehearsal: Rehearsal) -> PlaceholderModel:

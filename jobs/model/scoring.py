@@ -1,15 +1,26 @@
 """Comparing a model with its original over the full vocabulary."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 from lalamo.modules import Decoder
 
 from ..runtime.compiled import compiled
-from ..runtime.mesh import put_batch
-from .forward import Network, gather_tokens, has_next_token, log_probabilities, map_chunks, positions_like
+from ..runtime.mesh import put_batch, to_host
+from .forward import (
+    Network,
+    embed_tokens,
+    gather_tokens,
+    has_next_token,
+    log_probabilities,
+    map_chunks,
+    positions_like,
+    run_block,
+)
 from .sequences import Sequences
 
 
@@ -22,23 +33,49 @@ class Scores(NamedTuple):
     agreement: Float[Array, "..."]
 
 
-def compare(original: Network, model: Network, batch: Sequences, rows: int, width: int) -> tuple[Scores, list[Array]]:
-    """Scores a batch, padded to `rows` rows and cut to `width` tokens.
+def compare(
+    original: Network, model: Network, batches: Sequence[Sequences], rows: int, width: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sums of the `Scores` of some batches, each padded to `rows` rows and cut to `width` tokens.
 
     If the two models have the same depth and width, it also returns the summed hidden-state error after the embedding
-    and after each block.
+    and after each block. All the batches go through a block before the next, so a streamed block is copied once.
     """
-    arrays = batch.tokens[:, :width], batch.lengths, batch.starts
-    tokens, lengths, starts = (put_batch(original.sharding, array, rows) for array in arrays)
+    placed = [
+        [put_batch(original.sharding, array, rows) for array in (batch.tokens[:, :width], batch.lengths, batch.starts)]
+        for batch in batches
+    ]
     networks, layer_errors = (original, model), []
+    passes = [_hidden_states(network, [tokens for tokens, _, _ in placed]) for network in networks]
     if len({(len(each.blocks), each.embeddings.embedding.model_dim) for each in networks}) > 1:
-        hidden = [network.hidden_states(tokens) for network in networks]
+        hidden = [deque(states, maxlen=1)[0] for states in passes]
     else:
-        for inputs in zip(original.block_inputs(tokens), model.block_inputs(tokens), strict=True):
-            hidden = [activations.hidden for activations, _ in inputs]
-            layer_errors.append(hidden_state_error(hidden[0], hidden[1], lengths, starts))
-    scores = sum_scores(original.embeddings, model.embeddings, hidden, tokens, lengths, starts)
-    return scores, layer_errors
+        for hidden in map(list, zip(*passes, strict=True)):
+            pairs = zip(*hidden, placed, strict=True)
+            layer_errors.append([hidden_state_error(ours, theirs, *batch[1:]) for ours, theirs, batch in pairs])
+    scores = [
+        sum_scores(original.embeddings, model.embeddings, [ours, theirs], *batch)
+        for ours, theirs, batch in zip(*hidden, placed, strict=True)
+    ]
+    scores, layer_errors = to_host((scores, layer_errors))
+    return np.sum(scores, 0, np.float64), np.array([np.sum(each, dtype=np.float64) for each in layer_errors])
+
+
+def _hidden_states(network: Network, batches: Sequence[Array]) -> Iterator[list[Array]]:
+    """The hidden state of each batch of tokens, after the embedding and then after each block.
+
+    It is one list, whose entries are replaced one at a time so that a batch's last state is freed at once.
+    """
+    activations, side_inputs = map(
+        list, zip(*(embed_tokens(network.embeddings, each) for each in batches), strict=True)
+    )
+    hidden = [each.hidden for each in activations]
+    yield hidden
+    for index, block in enumerate(network.blocks):
+        for batch, side_input in enumerate(side_inputs):
+            activations[batch] = run_block(block, activations[batch], side_input[index])
+            hidden[batch] = activations[batch].hidden
+        yield hidden
 
 
 def _is_scored(tokens: Array, lengths: Array, starts: Array) -> Array:

@@ -1,10 +1,14 @@
 """Compares a model with its original, on text that the model has not seen."""
 
 import math
+from collections.abc import Callable
 from dataclasses import astuple
+from functools import partial
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
+from lalamo.utils.sharding import LogicalAxis
 
 from launcher.lane import Context, LaneError, Metrics, Rehearsal
 
@@ -13,17 +17,24 @@ from ...data.fingerprints import Overlap, row_overlaps
 from ...inputs.data import describe_data
 from ...inputs.data_checks import may_have_prompts
 from ...inputs.models import model_folder
-from ...model.forward import activation_dtype
-from ...model.loading import load_model, rehearsed_model, size_mib, vocabulary_digest
-from ...model.placement import on_devices
+from ...model.forward import Network, activation_dtype
+from ...model.loading import AnyModel, load_model, rehearsed_as_stored, size_mib, vocabulary_digest
+from ...model.placement import device_bytes, on_devices
 from ...model.scoring import Scores, compare
 from ...model.sequences import Sequences, batches, placeholder_sequences
 from ...outputs.files import remove_unfinished
 from ...outputs.provenance import read_seen
 from ...runtime.compiled import rehearsing
-from ...runtime.mesh import batch_rows
+from ...runtime.mesh import axis_size, batch_rows
 from .overlap import USE_OTHER_TEXT, is_real_overlap
 from .settings import Settings
+
+# The share of a device's memory that the two models may take and still stay there whole.
+_RESIDENT_SHARE = 0.8
+# The share for the hidden states of the batches that go through streamed models together.
+_HIDDEN_SHARE = 0.125
+# How many times longer than the longest row a padded row may be.
+_MOST_PADDING = 4
 
 
 def run(settings: Settings, context: Context) -> Metrics:
@@ -34,18 +45,21 @@ def run(settings: Settings, context: Context) -> Metrics:
     with read_corpus(settings.data, original, settings.samples, settings.tokens, context) as corpus:
         samples = range(len(corpus))
         is_unseen = _unseen_rows(corpus, seen, settings, context)
-        networks = on_devices(original, context), on_devices(model, context)
-        corpus.answer(samples, original, networks[0], context)
+        answers = partial(corpus.answer, samples, original, context=context)
+        has_prompts = any(part.unanswered.any() for part in corpus.parts(samples))
+        networks = _place(original, model, context, answers if has_prompts else None)
         rows = batch_rows(networks[0].sharding, min(settings.batch_size, len(samples)))
-        width = max(part.lengths.max() for part in corpus.parts(samples))
+        width = _width(networks[0], max(part.lengths.max() for part in corpus.parts(samples)), settings.tokens)
+        parts = [part for part in batches(samples, rows) if is_unseen[part].any()]
         totals, layer_errors, count, text_bytes = np.zeros(len(Scores._fields)), np.zeros(1), 0, 0
-        for part in context.track("scoring", [part for part in batches(samples, rows) if is_unseen[part].any()]):
-            batch = Sequences(*(values[is_unseen[part]] for values in astuple(corpus[part])))
-            scores, by_layer = compare(*networks, batch, rows, width)
-            totals, layer_errors = totals + np.array(scores), layer_errors + np.array(by_layer)
-            for row, start, end in zip(batch.tokens, batch.starts, batch.lengths, strict=True):
-                count += int(end - start)
-                text_bytes += len(original.token_codec.tokenizer.decode(row[start:end].tolist()).encode())
+        for group in context.track("scoring", list(batched(parts, _batches_at_once(networks, rows, width, context)))):
+            scored = [Sequences(*(values[is_unseen[part]] for values in astuple(corpus[part]))) for part in group]
+            scores, by_layer = compare(*networks, scored, rows, width)
+            totals, layer_errors = totals + scores, layer_errors + by_layer
+            for batch in scored:
+                for row, start, end in zip(batch.tokens, batch.starts, batch.lengths, strict=True):
+                    count += int(end - start)
+                    text_bytes += len(original.token_codec.tokenizer.decode(row[start:end].tolist()).encode())
     remove_unfinished(context.output)
     if not np.isfinite(totals).all():
         raise LaneError("the logits are not finite. Check both models' weights.")
@@ -67,6 +81,42 @@ def run(settings: Settings, context: Context) -> Metrics:
     } | ({} if is_unseen.all() else {"left_out": int((~is_unseen).sum())})
 
 
+def _place(
+    original: AnyModel, model: AnyModel, context: Context, answer: Callable[[Network], None] | None
+) -> tuple[Network, Network]:
+    """Both models on the devices, whole if they fit together. `answer` is first given the original, if there is one."""
+    size = sum(device_bytes(each, context) for each in (original, model))
+    if context.memory_bytes is None or size <= _RESIDENT_SHARE * context.memory_bytes:
+        network = on_devices(original, context)
+        candidate = on_devices(model, context)
+        if answer is not None:
+            answer(network)
+        return network, candidate
+    # Answering goes through the blocks once for each token, and so has the devices to itself.
+    if answer is not None:
+        answer(on_devices(original, context))
+    return on_devices(original, context, budget_bytes=0), on_devices(model, context, budget_bytes=0)
+
+
+def _width(network: Network, longest: int, tokens: int) -> int:
+    """The tokens to pad rows to. On a card, some padding costs less than compiling what the rehearsal has not."""
+    is_cpu = network.sharding.mesh.devices.flat[0].platform == "cpu"
+    return int(longest) if is_cpu or _MOST_PADDING * longest < tokens else tokens
+
+
+def _batches_at_once(networks: tuple[Network, Network], rows: int, width: int, context: Context) -> int:
+    """How many batches share one pass through the blocks. Each pass reads a streamed model from disk again."""
+    if context.memory_bytes is None or all(network.is_resident for network in networks):
+        return 1
+    channels = 0
+    for decoder in (network.embeddings for network in networks):
+        side_inputs = decoder.per_layer_embedding
+        channels += decoder.embedding.model_dim + (side_inputs.token_embedding.shape[-1] if side_inputs else 0)
+    device_rows = rows // axis_size(networks[0].sharding, LogicalAxis.BATCH)
+    batch_bytes = device_rows * width * channels * activation_dtype().itemsize
+    return max(1, int(_HIDDEN_SHARE * context.memory_bytes) // batch_bytes)
+
+
 def _unseen_rows(corpus: Corpus, seen: np.ndarray, settings: Settings, context: Context) -> np.ndarray:
     """A mask of the rows to score. Warns of the others, or refuses the data if it really overlaps the training text."""
     overlaps = [overlap for part in corpus.parts(range(len(corpus))) for overlap in row_overlaps(part, seen)]
@@ -83,14 +133,17 @@ def _unseen_rows(corpus: Corpus, seen: np.ndarray, settings: Settings, context: 
 
 
 def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
-    models = [rehearsed_model(source, rehearsal) for source in (settings.original, settings.model)]
-    rehearsal.needs(
-        flops=2 * sum(model.parameters for model in models) * settings.samples * settings.tokens,
-        host_bytes=sum(model.stored_bytes for model in models) + models[0].stored_bytes,
-    )
+    original, model = (rehearsed_as_stored(source, rehearsal) for source in (settings.original, settings.model))
+    context = rehearsal.context
     with rehearsing(rehearsal):
-        original, candidate = (on_devices(model, rehearsal.context) for model in models)
-        if may_have_prompts(settings.data):
-            rehearse_answers(original, settings.samples, settings.tokens)
-        rows = batch_rows(original.sharding, min(settings.batch_size, settings.samples))
-        compare(original, candidate, placeholder_sequences(rows, settings.tokens), rows, settings.tokens)
+        answers = partial(rehearse_answers, samples=settings.samples, tokens=settings.tokens)
+        networks = _place(original, model, context, answers if may_have_prompts(settings.data) else None)
+        rows = batch_rows(networks[0].sharding, min(settings.batch_size, settings.samples))
+        count = min(_batches_at_once(networks, rows, settings.tokens, context), -(-settings.samples // rows))
+        compare(*networks, [placeholder_sequences(rows, settings.tokens)] * count, rows, settings.tokens)
+        # Resident models are read one after the other, and streamed ones side by side.
+        reading = max if all(network.is_resident for network in networks) else sum
+    rehearsal.needs(
+        flops=2 * (original.parameters + model.parameters) * settings.samples * settings.tokens,
+        host_bytes=reading([original.streaming_bytes, model.streaming_bytes]),
+    )

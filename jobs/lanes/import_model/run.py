@@ -15,6 +15,6 @@ def run(settings: Settings, context: Context) -> Metrics:
 
 
 def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
-    size = rehearsed_model(settings.model, rehearsal).stored_bytes
-    downloaded = 0 if isinstance(settings.model, Path) else size
-    rehearsal.needs(host_bytes=3 * size, disk_bytes=size + downloaded)
+    model = rehearsed_model(settings.model, rehearsal)
+    copies = 1 if isinstance(settings.model, Path) else 2
+    rehearsal.needs(host_bytes=model.streaming_bytes, disk_bytes=copies * model.stored_bytes)

@@ -10,7 +10,9 @@ from random_model import TINY, made_up_text, write_random_model
 from stock import stock_log_probs, weights
 
 from launcher.lane import LaneError
+from launcher_jobs.lanes.evaluate import run
 from launcher_jobs.model.loading import load_model
+from launcher_jobs.model.scoring import compare
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -31,6 +33,21 @@ def test_the_scores_are_those_of_stock_lalamos_forward_pass(run_lane, texts, tmp
     assert metrics["bits_per_byte"] == pytest.approx(nats.sum() / math.log(2) / text_bytes, rel=1e-4)
     assert metrics["top1_agreement"] == pytest.approx((expected.argmax(-1) == actual.argmax(-1)).mean(), abs=2e-3)
     assert metrics["size_mib"] == len(weights(quantized)) / 2**20 < len(weights(original)) / 2**20
+
+
+@pytest.mark.parametrize("data", ["text", "prompts"])
+def test_streamed_models_score_as_resident_ones(run_lane, imported, quantized, texts, tmp_path, monkeypatch, data):
+    prompts = write_lines(tmp_path / "prompts.jsonl", *({"prompt": made_up_text(row, 3)} for row in range(7)))
+    given = {"data": texts / "test.txt" if data == "text" else prompts, "samples": 7, "tokens": 16, "batch_size": 2}
+    _, resident = run_lane("eval", model=quantized, original=imported, **given)
+    passes = []
+    monkeypatch.setattr(run, "compare", lambda *arguments: passes.append(arguments[:2]) or compare(*arguments))
+    # Room for one of the two models, and for the hidden states of three batches or more.
+    _, streamed = run_lane("eval", {"memory_bytes": 500_000}, model=quantized, original=imported, **given)
+    assert 1 <= len(passes) <= 2 and not any(network.is_resident for network in passes[0])
+    assert streamed == {
+        name: each if isinstance(each, str) else pytest.approx(each, rel=1e-5) for name, each in resident.items()
+    }
 
 
 def test_only_answers_are_scored(run_lane, imported, model, tmp_path):

@@ -2,7 +2,7 @@
 
 import math
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp

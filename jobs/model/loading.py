@@ -55,7 +55,7 @@ def load_model(source: ModelSource) -> LanguageModel:
 @lru_cache(maxsize=1)
 def _parse_tokenizer(content: bytes) -> Tokenizer:
     """A model and its original have the same tokenizer.json, and parsing one takes up to a second."""
-    return cast(Tokenizer, Tokenizer.from_buffer(content))
+    return Tokenizer.from_buffer(content)
 
 
 def size_mib(source: ModelSource) -> float:

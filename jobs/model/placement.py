@@ -84,7 +84,7 @@ class _Transfer(NamedTuple):
         return dequantize(sent, dtype=self.slot.dtype, partition=cast(jax.NamedSharding, self.slot.sharding).spec)
 
 
-def _put(read: Callable[[], np.ndarray], like: Any, sharding: Any) -> jax.Array:
+def _put(read: Callable[[], object], like: Any, sharding: Any) -> jax.Array:
     """Waits for the copy, so that the host's array can go. A rehearsal reads nothing."""
     if rehearsal := current_rehearsal():
         return cast(jax.Array, rehearsal.hold(like.shape, like.dtype, sharding))

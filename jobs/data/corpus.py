@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,16 +13,16 @@ from launcher.lane import Context
 
 from ..inputs.data import Data
 from ..model.forward import Network
-from ..model.generation import Sampling, roll_out
+from ..model.generation import Prompt, Rollouts, Sampling, fitting_slots
 from ..model.loading import vocabulary_digest
-from ..model.sequences import READ_ROWS, Sequences, batches, placeholder_sequences
+from ..model.sequences import READ_ROWS, Sequences, batches
 from ..outputs.files import UNFINISHED
+from ..runtime.compiled import current_rehearsal
 from .tokenizing import Row, RowReader
 
 _FILE = "rows.int32"
 # Each row in the file begins with three numbers: its length, its start and its source. Its tokens follow.
 _HEADER = 3
-_ROLLOUT_BATCH = 32
 _ROLLOUT_SAMPLING = Sampling(top_k=64, temperature=1.0, seed=0)
 
 
@@ -44,23 +44,38 @@ class Corpus:
         """The rows, in batches that are small enough to hold in memory."""
         return (self[part] for part in batches(rows, READ_ROWS))
 
+    def prompts(self, samples: range) -> Iterator[Prompt]:
+        """The rows among `samples` that the model has yet to answer."""
+        for rows in batches(samples, READ_ROWS):
+            part = self[rows]
+            for row in np.flatnonzero(part.unanswered):
+                yield Prompt(rows[row], part.tokens[row, : part.lengths[row]])
+
     def answer(self, samples: range, model: LanguageModel, network: Network, context: Context) -> None:
         """Has the model answer the prompts among `samples`, and saves the answers for a later attempt to reuse."""
-        batch_size = min(_ROLLOUT_BATCH, len(samples))
-        stop_ids = model.config.generation_config.stop_token_ids
-        waiting = [rows for rows in batches(samples, batch_size) if self[rows].unanswered.any()]
-        for rows in context.track("answering prompts", waiting) if waiting else ():
-            answered, _ = roll_out(network, self[rows], rows, batch_size, _ROLLOUT_SAMPLING, stop_ids)
-            table = np.column_stack([answered.lengths, answered.starts, answered.sources, answered.tokens])
-            with self._path.open("r+b", buffering=0) as file:
-                file.seek(4 * self._width * rows.start)
-                file.write(table.tobytes())
+        total, tokens = sum(int(part.unanswered.sum()) for part in self.parts(samples)), self._width - _HEADER
+        if not total:
+            return
+        rollouts = _rollouts(network, len(samples), tokens, context, model.config.generation_config.stop_token_ids)
+        answers = rollouts.answers(self.prompts(samples))
+        with self._path.open("r+b", buffering=0) as file:
+            for _ in context.track("answering prompts", range(total)):
+                answer = next(answers)
+                prompt = self[range(answer.sample, answer.sample + 1)]
+                file.seek(4 * self._width * answer.sample)
+                file.write(_row_bytes(answer.tokens, prompt.starts[0], prompt.sources[0], tokens))
+
+
+def _rollouts(network: Network, samples: int, tokens: int, context: Context, stop_ids: tuple[int, ...]) -> Rollouts:
+    slots = min(samples, fitting_slots(network, tokens, context.memory_bytes))
+    return Rollouts(network, slots, tokens, _ROLLOUT_SAMPLING, stop_ids, with_targets=False)
 
 
 def rehearse_answers(network: Network, samples: int, tokens: int) -> None:
     """What `Corpus.answer` does on the devices, for a rehearsal."""
-    rows = min(_ROLLOUT_BATCH, samples)
-    roll_out(network, placeholder_sequences(rows, tokens), range(rows), rows, _ROLLOUT_SAMPLING, (1,))
+    rehearsal = current_rehearsal()
+    assert rehearsal is not None
+    _rollouts(network, samples, tokens, rehearsal.context, ()).rehearse()
 
 
 @contextmanager
@@ -94,5 +109,9 @@ def _write(path: Path, rows: Iterator[tuple[int, Row]], tokens: int) -> None:
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
         for source, (ids, start) in rows:
-            file.write(np.array([len(ids), start, source, *ids, *[0] * (tokens - len(ids))], np.int32).tobytes())
+            file.write(_row_bytes(ids, start, source, tokens))
     partial.replace(path)
+
+
+def _row_bytes(ids: Sequence[int], start: int, source: int, tokens: int) -> bytes:
+    return np.array([len(ids), start, source, *ids, *[0] * (tokens - len(ids))], np.int32).tobytes()

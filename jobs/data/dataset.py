@@ -9,8 +9,8 @@ from safetensors import safe_open
 from launcher.lane import LaneError
 
 from ..inputs.data import DATASET_RECORD
-from ..model.generation import Targets
 from ..model.sequences import Sequences, placeholder_sequences
+from ..model.targets import Targets
 from ..outputs.files import save_arrays
 from ..outputs.provenance import JsonObject, read_versioned
 from ..runtime.compiled import placeholder_array

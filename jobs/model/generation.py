@@ -1,22 +1,31 @@
-"""Running a teacher model: generating answers to prompts, and taking its top-k distribution at every position."""
+"""Generating answers to prompts. Each prompt takes a slot in the caches, and gives it up when its answer ends."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import NamedTuple
 
+import jax
 import numpy as np
-from jaxtyping import Array, Int
-from lalamo.modules import DecoderForwardPassConfig, ForwardPassMode
-from lalamo.modules.transformer_layer import TransformerLayer
+from lalamo.utils.sharding import LogicalAxis
 
-from ..runtime.compiled import compiled
-from ..runtime.mesh import batch_rows, put_batch, to_host
-from . import forward
-from .forward import Block, LayerState, Network, SideInput
-from .sequences import Sequences
+from ..runtime.mesh import axis_size, batch_rows
+from .decoding import Slots, slot_bytes
+from .forward import Network
 from .targets import Targets, teacher_targets, top_k_targets
 
-__all__ = ["Sampling", "Targets", "roll_out", "teacher_targets", "top_k_targets"]
+__all__ = ["Answer", "Prompt", "Rollouts", "Sampling", "Targets", "teacher_targets", "top_k_targets"]
+
+# One pass over prompts fills up to one slot in this many.
+_SLOTS_PER_PREFILL_ROW = 8
+# With more slots than this on a card, a step's time grows in proportion to them.
+_CARD_SLOTS = 256
+# A CPU gains nothing from more, and no rehearsal keeps them within its memory.
+_CPU_SLOTS = 32
+# Answers are given in order, so later ones wait on the host for a long one: at most this many for each slot.
+MOST_WAITING = 4
 
 
 class Sampling(NamedTuple):
@@ -25,71 +34,136 @@ class Sampling(NamedTuple):
     seed: int
 
 
-@compiled(static_argnames=("rows", "capacity"), keep_unused=True)
-def empty_cache(block: Block, *, rows: int, capacity: int) -> LayerState:
-    """A block's empty cache. The final norm has none, nor has a layer that reuses another's keys and values."""
-    if not isinstance(block.module, TransformerLayer) or block.shares_from is not None:
-        return None
-    return block.module.init_static_state(rows, capacity, forward.activation_dtype())
+class Prompt(NamedTuple):
+    # The row's number in the whole data set, which chooses its random numbers.
+    sample: int
+    tokens: np.ndarray
 
 
-@compiled(donate_argnames="cache")
-def decode_block(
-    block: Block, hidden: Array, positions: Array, side_input: SideInput, cache: LayerState, shared: LayerState
-) -> tuple[Array, LayerState]:
-    """Runs one token for each row through a block. `shared` is the cache that it reuses, if it has none itself."""
-    config = DecoderForwardPassConfig.for_inference(ForwardPassMode.SINGLE_TOKEN).transformer_forward_pass_config
-    hidden, updated = block.apply(hidden, positions, side_input, shared if cache is None else cache, config)
-    return hidden, None if cache is None else updated
+@dataclass
+class Answer:
+    """A prompt with as much of its answer as has been generated."""
+
+    sample: int
+    tokens: list[int]
+    key: np.ndarray
+    # Runs of consecutive positions, without a batch axis. Together they cover every token but the last.
+    targets: list[Targets] = field(default_factory=list)
+    is_finished: bool = False
 
 
-def _decode(network: Network, caches: list[LayerState], tokens: Int[Array, "batch 1"], positions: Array) -> Array:
-    """Runs one position through all blocks, updates `caches` in place, and returns the final hidden state."""
-    (hidden, _), side_inputs = forward.embed_tokens(network.embeddings, tokens)
-    for index, (block, side_input) in enumerate(zip(network.blocks, side_inputs, strict=True)):
-        shared = None if block.shares_from is None else caches[block.shares_from]
-        hidden, caches[index] = decode_block(block, hidden, positions, side_input, caches[index], shared)
-    return hidden
+def useful_slots(network: Network, memory_bytes: int | None) -> int:
+    """The most answers that are worth generating at once, over all devices."""
+    is_plain_cpu = memory_bytes is None and network.sharding.mesh.devices.flat[0].platform == "cpu"
+    return (_CPU_SLOTS if is_plain_cpu else _CARD_SLOTS) * axis_size(network.sharding, LogicalAxis.BATCH)
 
 
-def roll_out(
-    network: Network,
-    batch: Sequences,
-    samples: range,
-    batch_size: int,
-    sampling: Sampling,
-    stop_ids: tuple[int, ...],
-    on_progress: Callable[[int], None] = lambda position: None,
-) -> tuple[Sequences, Targets]:
-    """Generates an answer for each row that has none, and returns the completed rows with the targets of all rows.
+def fitting_slots(network: Network, tokens: int, memory_bytes: int | None) -> int:
+    """How many answers to generate at once in a lane that has no setting for it.
 
-    All rows advance one position at a time. A row takes its next token from its own text while that lasts, so one
-    compiled function serves prompts of any length. A row's random numbers depend only on its number in `samples`, and
-    not on the batch or the shard.
+    The caches get a quarter of the memory that the model leaves, since the lane may hold a second model. The number
+    depends on no measurement, so that a rehearsal and every node arrive at the same one.
     """
-    sharding = network.sharding
-    rows = batch_rows(sharding, batch_size)
-    tokens, lengths, generating = batch.tokens.copy(), batch.lengths.copy(), batch.unanswered
-    generators = [np.random.default_rng([sampling.seed, sample]) for sample in samples]
-    caches = [empty_cache(block, rows=rows, capacity=tokens.shape[1]) for block in network.blocks]
-    by_position = []
-    for position in range(tokens.shape[1] - 1):
-        if not generating.any() and position >= lengths.max() - 1:
-            break
-        column = tokens[:, position : position + 1]
-        inputs = (put_batch(sharding, array, rows) for array in (column, np.full_like(column, position)))
-        top = top_k_targets(network.embeddings, _decode(network, caches, *inputs), top_k=sampling.top_k)
-        top = Targets(*(to_host(array)[: len(batch)] for array in top))
-        by_position.append(top)
-        for row in np.flatnonzero(generating & (lengths == position + 1)):
-            log_probs = top.top_log_probs[row, 0]
-            noise = sampling.temperature * generators[row].gumbel(size=len(log_probs))
-            tokens[row, position + 1] = top.top_ids[row, 0, np.argmax(log_probs + noise)]
-            lengths[row] += 1
-            generating[row] = tokens[row, position + 1] not in stop_ids
-        on_progress(position + 1)
+    devices = axis_size(network.sharding, LogicalAxis.BATCH)
+    if memory_bytes is None:
+        return _CPU_SLOTS * devices
+    # A streamed model takes half of the memory at most.
+    taken = memory_bytes // 2
+    if network.is_resident:
+        arrays = jax.tree.leaves(network)
+        taken = sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+    return max(1, min(_CARD_SLOTS, (memory_bytes - taken) // 4 // slot_bytes(network, tokens))) * devices
 
-    def join(columns: tuple[np.ndarray, ...]) -> np.ndarray:
-        return np.concatenate([*columns, *[np.zeros_like(columns[0])] * (tokens.shape[1] - len(columns))], axis=1)
 
-    return replace(batch, tokens=tokens, lengths=lengths), Targets(*map(join, zip(*by_position, strict=True)))
+@dataclass(frozen=True)
+class Rollouts:
+    """Generates up to `batch_size` answers at once, each until a stop token or until its row has `tokens` tokens.
+
+    An answer's random numbers depend only on the seed, its sample and the position, and so not on its slot, the batch
+    size, the shard or the devices.
+    """
+
+    network: Network
+    batch_size: int
+    tokens: int
+    sampling: Sampling
+    stop_ids: tuple[int, ...]
+    with_targets: bool = True
+
+    def answers(
+        self, prompts: Iterable[Prompt], on_progress: Callable[[int], None] = lambda _: None
+    ) -> Iterator[Answer]:
+        """The answers, in the order of `prompts`. `on_progress` is told the length so far of the one that is next."""
+        count = batch_rows(self.network.sharding, self.batch_size)
+        slots = Slots(self.network, count, self.tokens, self.sampling.top_k)
+        devices = axis_size(self.network.sharding, LogicalAxis.BATCH)
+        # By device and then by slot, the answer that is being generated there.
+        running: list[list[Answer | None]] = [[None] * (count // devices) for _ in range(devices)]
+        unstarted, started = map(self._begin, prompts), deque[Answer]()
+        while True:
+            while admitted := self._admit(slots, running, islice(unstarted, MOST_WAITING * count - len(started))):
+                started += admitted
+            if not started:
+                return
+            self._advance(slots, running)
+            on_progress(len(started[0].tokens))
+            while started and started[0].is_finished:
+                yield started.popleft()
+
+    def rehearse(self) -> object:
+        """Answers one prompt in a rehearsal. The caches count for as long as the result is kept."""
+        # In a rehearsal every token that is sampled is 1.
+        answers = replace(self, stop_ids=(1,)).answers([Prompt(0, np.ones(1, np.int32))])
+        next(answers)
+        return answers
+
+    def _begin(self, prompt: Prompt) -> Answer:
+        key = np.random.SeedSequence([self.sampling.seed, prompt.sample]).generate_state(2)
+        return Answer(prompt.sample, prompt.tokens.tolist(), key)
+
+    def _admit(self, slots: Slots, running: list[list[Answer | None]], unstarted: Iterator[Answer]) -> list[Answer]:
+        """Reads the next prompts into free slots, in one pass, once there are enough free slots to be worth a pass."""
+        devices, per_device = len(running), len(running[0])
+        rows = -(-per_device // _SLOTS_PER_PREFILL_ROW)
+        free = [[slot for slot, answer in enumerate(device) if answer is None] for device in running]
+        if sum(map(len, free)) < devices * rows:
+            return []
+        places = [(device, row) for row in range(rows) for device in range(devices) if row < len(free[device])]
+        admitted = list(islice(unstarted, len(places)))
+        if not admitted:
+            return []
+        prompts, chosen = [np.zeros(0, np.int32)] * (devices * rows), np.full(devices * rows, per_device, np.int32)
+        for (device, row), answer in zip(places, admitted, strict=False):
+            running[device][free[device][row]] = answer
+            # The prompt's last token is left to the first decoding step, which samples the token after it.
+            prompts[device * rows + row] = np.array(answer.tokens[:-1], np.int32)
+            chosen[device * rows + row] = free[device][row]
+        if targets := slots.prefill(prompts, chosen, self.with_targets):
+            for (device, row), answer in zip(places, admitted, strict=False):
+                answer.targets.append(_run_of(targets, device * rows + row, len(answer.tokens) - 1))
+        return admitted
+
+    def _advance(self, slots: Slots, running: list[list[Answer | None]]) -> None:
+        """Decodes a few more tokens of each answer, and frees the slots of those that end."""
+        answers = [answer for device in running for answer in device]
+        busy = {slot: answer for slot, answer in enumerate(answers) if answer is not None}
+        latest, positions = np.zeros((2, len(answers)), np.int32)
+        keys = np.zeros((len(answers), 2), np.uint32)
+        for slot, answer in busy.items():
+            latest[slot], positions[slot], keys[slot] = answer.tokens[-1], len(answer.tokens) - 1, answer.key
+        decoded = slots.decode(latest, positions, keys, self.sampling.temperature)
+        stops, sampled = np.isin(decoded.tokens, self.stop_ids).tolist(), decoded.tokens.tolist()
+        for slot, answer in busy.items():
+            until_stop = stops[slot].index(True) + 1 if any(stops[slot]) else len(sampled[slot])
+            kept = min(until_stop, self.tokens - len(answer.tokens))
+            answer.tokens += sampled[slot][:kept]
+            if self.with_targets:
+                answer.targets.append(_run_of(decoded.targets, slot, kept))
+            if any(stops[slot]) or len(answer.tokens) == self.tokens:
+                answer.is_finished = True
+                device, place = divmod(slot, len(running[0]))
+                running[device][place] = None
+
+
+def _run_of(targets: Targets, row: int, positions: int) -> Targets:
+    return Targets(*(array[row, :positions] for array in targets))

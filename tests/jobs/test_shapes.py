@@ -11,7 +11,8 @@ from lalamo.utils.sharding import LogicalAxis
 from launcher_jobs.distill import updates
 from launcher_jobs.distill.master_weights import Rates, initial_master
 from launcher_jobs.formats import NumberFormat
-from launcher_jobs.model import forward, generation, scoring
+from launcher_jobs.model import decoding, forward, scoring, targets
+from launcher_jobs.model.caches import KeysAndValues
 from launcher_jobs.model.layers import linear_layers
 from launcher_jobs.model.loading import abstract_decoder
 from launcher_jobs.quant import quantizer
@@ -40,7 +41,7 @@ def test_model_steps(model):
 
     with jax.set_mesh(sharding.mesh):
         embeddings, (block, *_) = forward.Network.of(abstract_decoder(model.config.decoder_config, sharding))
-        tokens, column, row, number = shape(4, 200), shape(4, 1), shape(4), shape(dtype=jnp.float32)
+        tokens, row, number = shape(4, 200), shape(4), shape(dtype=jnp.float32)
         activations = outputs(forward.run_block, block, outputs(forward.embed_tokens, embeddings, tokens)[0], None)
         gradient = outputs(fisher.fisher_gradient, embeddings, activations, row, row, shape(), labels="signs")
         sums = outputs(fisher.empty_sums, block, limits=OutputLimits(128))
@@ -49,8 +50,10 @@ def test_model_steps(model):
                 gradient,
                 sums,
             )
-        cache, hidden = outputs(generation.empty_cache, block, rows=4, capacity=200), shape(4, 1, 64, dtype=jnp.float32)
-        assert outputs(generation.decode_block, block, hidden, column, None, cache, None)[1] == cache
+        cache = [KeysAndValues(*[shape(4, 2, 256, 16, dtype=jnp.float32)] * 2)]
+        hidden = shape(4, 1, 64, dtype=jnp.float32)
+        cache = outputs(decoding.run_stage, [block], hidden, [None], row, row, cache, {})[1]
+        assert outputs(decoding.run_stage, [block], hidden, [None], row, row, cache, {})[1] == cache
         assert (
             outputs(scoring.sum_scores, embeddings, embeddings, [activations.hidden] * 2, tokens, row, row).kl.shape
             == ()
@@ -65,7 +68,7 @@ def test_model_steps(model):
             masters[path], fixed[path] = initial_master.jitted.eval_shape(
                 rounded, signs, seed, format=NumberFormat(), rates=rates
             )
-        batch = updates.Batch(tokens, row, outputs(generation.top_k_targets, embeddings, activations.hidden, top_k=8))
+        batch = updates.Batch(tokens, row, outputs(targets.top_k_targets, embeddings, activations.hidden, top_k=8))
         assert outputs(updates.loss_and_gradient, embeddings, activations, batch, number)[1] == gradient
         arrays, state = outputs(updates.block_weights, masters, fixed), outputs(updates.initial_state, masters)
         totals = outputs(updates.empty_gradients, arrays)
@@ -102,6 +105,6 @@ def test_layers_of_one_kind_compile_once(run_lane, imported, quantized, dataset,
         run_lane("yaqa.calibrate", model=imported, samples=12, tokens=96)
         run_lane("qad.train", model=quantized, data=dataset, steps=3)
     compiled = Counter(re.findall(r"Finished XLA compilation of jit\((\w+)\)", caplog.text))
-    names = "sketch_block", "decode_block", "add_gradients", "update_block", "loss_and_gradient"
+    names = "sketch_block", "run_stage", "add_gradients", "update_block", "loss_and_gradient"
     # The last norm is a block too.
-    assert [compiled[name] for name in names] == [1, 2, 2, 2, 1]
+    assert [compiled[name] for name in names] == [1, 1, 2, 2, 1]

@@ -20,7 +20,7 @@ LANE = builtin_lane(
     summary="Make QAD data: the teacher's answers to prompts, or given text, with its top-k distribution",
     prepare=prepare,
     warnings=lambda settings: data_warnings(settings.data, settings.samples),
-    ladder=lambda settings: batch_size_ladder(settings.batch_size, settings.samples),
+    ladder=lambda settings: batch_size_ladder(settings.largest_batch, settings.samples),
     merge=lazy(__package__, "run.merge"),
     display=Display(artifact=None),
 )

@@ -1,11 +1,15 @@
 """The settings of `qad.dataset`."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from launcher.lane import setting
 
 from ...inputs.data import DATA_HELP, Data
 from ...inputs.models import MODEL_HELP, ModelSource
+
+# Enough to fill eight cards.
+_LARGEST_AUTO_BATCH = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,5 +20,12 @@ class Settings:
     tokens: int = setting("tokens in a sequence, at most, its prompt included", 256, minimum=2)
     top_k: int = setting("log-probabilities kept at each position; answers are sampled from these", 64, minimum=1)
     temperature: float = setting("for sampling answers; 0 is greedy", 1.0, minimum=0)
-    batch_size: int = setting("sequences in a batch, and in each stored file", 32, minimum=1)
+    batch_size: Literal["auto"] | int = setting(
+        "sequences in a batch, and in each stored file, at most; `auto` takes as many as fit", "auto", minimum=1
+    )
     seed: int = setting("for sampling answers", 0, minimum=0)
+
+    @property
+    def largest_batch(self) -> int:
+        """The batch size, with `auto` counted as its largest until the launcher chooses."""
+        return _LARGEST_AUTO_BATCH if self.batch_size == "auto" else self.batch_size

@@ -23,7 +23,7 @@ from lalamo.utils.sharding import LogicalAxis, ShardingConfig
 
 from ..runtime.compiled import compiled
 from .attention import with_fused_attention
-from .experts import with_looped_experts
+from .experts import with_routed_experts
 from .layers import LayerPath
 
 # The tokens of a chunk on each device. With fewer than about 300, an H100 waits for the head's weights to be read.
@@ -105,7 +105,7 @@ class Block(eqx.Module):
             rotary = call_vmapped(
                 self.rope, positions, added_sharding_axis=sharding.resolve_axis(LogicalAxis.BATCH)
             ).astype(config.mixer_forward_pass_config.rope_dtype)
-        result = with_looped_experts(self.module)(
+        result = with_routed_experts(self.module)(
             hidden,
             rotary,
             state=state,

@@ -15,7 +15,8 @@ from lalamo.modules import Decoder
 from ..model import forward
 from ..model.forward import Activations, Block, BlockInput
 from ..model.layers import AnyMatrix, LayerPath, linear_layers
-from ..model.taps import Taps, tapped_backward
+from ..model.taps import RoutedTaps, Taps, tapped_backward
+from ..model.tiles import NO_EXPERT, add_by_expert, map_by_expert, mix_in_sequences
 from ..runtime.compiled import compiled
 from .blocks import OutputLimits
 from .symmetric import Panels, add_products, quadratic_form, with_unit_norm, zero_panels
@@ -97,7 +98,8 @@ def empty_sums(block: Block, *, limits: OutputLimits) -> Sums:
 
     def factors(matrix: AnyMatrix) -> Factors[Panels]:
         *experts, outputs, inputs = matrix.shape
-        zeros, shape = partial(zero_panels, sharding=matrix.sharding_config), limits.factor_shape(outputs)
+        zeros = partial(zero_panels, sharding=matrix.sharding_config, split_experts=bool(experts))
+        shape = limits.factor_shape(outputs)
         return Factors(zeros(tuple(experts), inputs), zeros((*experts, *shape[:-1]), shape[-1]) if shape else None)
 
     return {path: factors(matrix) for path, matrix in linear_layers(block.module).items()}
@@ -110,7 +112,7 @@ def empty_head_sums(embeddings: Decoder) -> Panels:
 
 @compiled(donate_argnames="sums")
 def add_head_inputs(sums: Panels, hidden: Array, lengths: Int[Array, " batch"]) -> Panels:
-    return _add_inputs(sums, hidden, lengths)
+    return add_products(sums, jnp.where(forward.has_next_token(hidden, lengths)[..., None], hidden, 0), hidden)
 
 
 @compiled(static_argnames="kind", donate_argnames="sums")
@@ -133,27 +135,54 @@ def sketch_block(
     """Adds a batch to one block's sums, and returns the gradient of its input. Pass.INPUTS needs no gradient."""
     input_gradient, taps = tapped_backward(block, inputs, gradient)
 
-    def add(factors: Factors[Panels], taps: Taps) -> Factors[Panels]:
+    def add(factors: Factors[Panels], taps: Taps | RoutedTaps) -> Factors[Panels]:
+        counted = forward.has_next_token(taps.inputs, lengths)[..., None]
+        if isinstance(taps, RoutedTaps):
+            # Padding would add nothing, but it all goes to the same experts, and would fill their tiles.
+            taps = taps._replace(experts=jnp.where(counted, taps.experts, NO_EXPERT))
+        x, g = taps.inputs, taps.output_gradients
         if kind == Pass.INPUTS:
-            return factors._replace(input=_add_inputs(factors.input, taps.inputs, lengths))
+            left = x if isinstance(taps, RoutedTaps) else jnp.where(counted, x, 0)
+            return factors._replace(input=_add_products(factors.input, taps, left, x))
         if kind == Pass.GRADIENTS:
-            return _add_gradients(factors, taps)
+            return (
+                _add_routed_gradients(factors, taps) if isinstance(taps, RoutedTaps) else _add_gradients(factors, taps)
+            )
         if kind == Pass.WEIGHTED_INPUTS or factors.output is None:
-            return factors._replace(input=_add_weighted(factors.input, *taps, factors.output))
-        return factors._replace(output=_add_weighted(factors.output, taps.output_gradients, taps.inputs, factors.input))
+            return factors._replace(input=_add_weighted(factors.input, taps, x, g, factors.output))
+        return factors._replace(output=_add_weighted(factors.output, taps, g, x, factors.input))
 
     return gradient and input_gradient, {path: add(factors, taps[path]) for path, factors in sums.items()}
 
 
-def _add_inputs(sums: Panels, inputs: Array, lengths: Array) -> Panels:
-    counted = jnp.arange(inputs.shape[-2]) < lengths[:, None] - 1
-    return add_products(sums, jnp.where(counted[..., None], inputs, 0), inputs)
+def _add_products(sums: Panels, taps: Taps | RoutedTaps, left: Array, right: Array) -> Panels:
+    """`add_products` for vectors in the order of `taps`. In a mixture, each goes to its own expert's sums."""
+    if isinstance(taps, RoutedTaps):
+        return add_by_expert(add_products, sums, taps.experts, left, right)
+    return add_products(sums, left, right)
 
 
-def _add_weighted(sums: Panels, vectors: Array, others: Array, metric: Panels | None) -> Panels:
+def _add_weighted(
+    sums: Panels, taps: Taps | RoutedTaps, vectors: Array, others: Array, metric: Panels | None
+) -> Panels:
     """Adds each token's v v^T, weighted by the squared norm of its `others` vector under `metric`."""
-    weights = jnp.square(others.astype(jnp.float32)).sum(-1) if metric is None else quadratic_form(metric, others)
-    return add_products(sums, (vectors * weights[..., None]).astype(vectors.dtype), vectors)
+    if metric is None:
+        weights = jnp.square(others.astype(jnp.float32)).sum(-1)
+    elif isinstance(taps, RoutedTaps):
+        weights = map_by_expert(quadratic_form, metric, taps.experts, others)
+    else:
+        weights = quadratic_form(metric, others)
+    return _add_products(sums, taps, (vectors * weights[..., None]).astype(vectors.dtype), vectors)
+
+
+def _add_routed_gradients(sums: Factors[Panels], taps: RoutedTaps) -> Factors[Panels]:
+    """`_add_gradients` for experts. Each gets few of a sequence's tokens, so this always goes through Gram matrices."""
+    inputs, gradients, experts = taps
+    mix = partial(mix_in_sequences, experts, len(sums.input[0]))
+    return Factors(
+        _add_products(sums.input, taps, inputs, mix(gradients, inputs)),
+        sums.output and _add_products(sums.output, taps, gradients, mix(inputs, gradients)),
+    )
 
 
 def _add_gradients(sums: Factors[Panels], taps: Taps) -> Factors[Panels]:

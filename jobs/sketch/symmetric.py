@@ -24,14 +24,17 @@ _PANEL_ROWS = 192
 _ALIGNMENT = 64
 
 
-def zero_panels(experts: tuple[int, ...], size: int, sharding: ShardingConfig) -> Panels:
+def zero_panels(
+    experts: tuple[int, ...], size: int, sharding: ShardingConfig, *, split_experts: bool = False
+) -> Panels:
+    """Where `sharding` splits matrices, the devices share out the rows, or with `split_experts` the first axis."""
     count = min(max(1, size // _PANEL_ROWS), _MOST_PANELS)
     edges = [size * index // count // _ALIGNMENT * _ALIGNMENT for index in range(count)] + [size]
 
     def zeros(rows: int, columns: int) -> Array:
         axis = None if rows % axis_size(sharding, LogicalAxis.MATRIX) else LogicalAxis.MATRIX
-        placed = sharding.resolve_sharding((*[None] * len(experts), axis, None))
-        return jnp.zeros((*experts, rows, columns), jnp.float32, out_sharding=placed)
+        axes = (LogicalAxis.MIXTURE, *[None] * len(experts)) if split_experts else (*[None] * len(experts), axis)
+        return jnp.zeros((*experts, rows, columns), jnp.float32, out_sharding=sharding.resolve_sharding((*axes, None)))
 
     return tuple(zeros(end - start, end) for start, end in pairwise(edges))
 

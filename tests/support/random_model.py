@@ -17,6 +17,9 @@ SMOLLM2_135M = {"vocabulary": 49152, "hidden": 576, "mlp": 1536, "layers": 30, "
 LLAMA_1B = {"vocabulary": 128256, "hidden": 2048, "mlp": 8192, "layers": 16, "heads": 32, "groups": 8}
 LLAMA_3B = {"vocabulary": 128256, "hidden": 3072, "mlp": 8192, "layers": 28, "heads": 24, "groups": 8}
 LLAMA_8B = {"vocabulary": 128256, "hidden": 4096, "mlp": 14336, "layers": 32, "heads": 32, "groups": 8, "tied": False}
+GPT_OSS_20B = {
+    "vocabulary": 201088, "hidden": 2880, "mlp": 2880, "layers": 24, "heads": 64, "groups": 8, "experts": 32, "active": 4,
+}  # fmt: skip
 
 _WORDS = "the a river town old green walks finds under near stone light bird sings and then slowly over ten red"
 # As on the hub.
@@ -57,6 +60,22 @@ def write_config(folder, *, vocabulary, hidden, mlp, layers, heads, groups, tied
         "eos_token_id": 1,
     }
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_gpt_oss_config(folder, *, experts, active, **sizes):
+    file = write_config(folder, **sizes, tied=False) / "config.json"
+    config = json.loads(file.read_text()) | {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "num_local_experts": experts,
+        "num_experts_per_tok": active,
+        "head_dim": 64,
+        "attention_bias": True,
+        "sliding_window": 128,
+        "swiglu_limit": 7.0,
+    }
+    file.write_text(json.dumps(config))
     return folder
 
 

@@ -90,7 +90,7 @@ def _require_unquantized(source: ModelSource | None, origin: Origin) -> None:
         maker = origin(source)
         # A `quantize` step at 16 bits may round nothing. Its output is checked once it exists.
         if (
-            type(maker).__module__.endswith(("lanes.quantize.settings", "lanes.train.settings"))
+            type(maker).__module__.endswith(tuple(f"lanes.{lane}.settings" for lane in ("quantize", "yaqa", "train")))
             and getattr(maker, "bits", None) != 16
         ):
             raise LaneError(f"this model is already quantized, by an earlier step. {USE_UNQUANTIZED}")

@@ -7,12 +7,12 @@ from launcher.lane import Display, halvings
 from ...inputs.data_checks import check_amount, check_data, data_warnings
 from ...inputs.models import pin_model
 from ..shared import batch_size_ladder, builtin_lane, lazy
-from .settings import Settings
+from .settings import Settings, SketchSettings
 
 _MOST_GROUPS = 32
 
 
-def prepare(settings: Settings) -> Settings:
+def prepare[Sketching: SketchSettings](settings: Sketching) -> Sketching:
     data = check_data(settings.data, "data", settings.samples)
     check_amount(data, settings.samples, settings.tokens)
     return replace(settings, model=pin_model(settings.model, "model"), data=data)

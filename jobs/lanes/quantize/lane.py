@@ -1,6 +1,7 @@
 """The `quantize` lane as the launcher sees it: what is checked before a run, and how results are shown."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from launcher.lane import Display, LaneError, Origin, halvings
 
@@ -11,7 +12,7 @@ from ..shared import builtin_lane
 from . import uzu
 from .layer_formats import check_sketch, format_options
 from .layer_names import check_patterns
-from .settings import Settings
+from .settings import RoundingSettings, Settings
 
 
 def prepare(settings: Settings) -> Settings:
@@ -29,9 +30,20 @@ def prepare(settings: Settings) -> Settings:
 
 
 def check(settings: Settings, origin: Origin) -> None:
-    """Refuses, before the model is imported or calibrated, the settings that would fail on its matrices."""
     if settings.sketch is not None:
-        check_sketch(settings, getattr(origin(settings.sketch), "sketch", None))
+        check_sketch(settings, planned_sketch_kind(settings.sketch, origin))
+    check_formats(settings, origin, settings.size_mib)
+
+
+def planned_sketch_kind(sketch: Path, origin: Origin) -> str | None:
+    """The `sketch` setting of the earlier step that will write this folder. Refuses a step that keeps no sketch."""
+    if getattr(maker := origin(sketch), "keep_sketch", None) is False:
+        raise LaneError("that yaqa.quantize step keeps no sketch. Give it `keep_sketch: true`.", key="sketch")
+    return getattr(maker, "sketch", None)
+
+
+def check_formats(settings: RoundingSettings, origin: Origin, size_mib: float | None = None) -> None:
+    """Refuses, before the model is imported or calibrated, the settings that would fail on its matrices."""
     if (shapes := planned_shapes(settings.model, origin, "model")) is None:
         return
     matrices = shapes.matrices
@@ -42,10 +54,10 @@ def check(settings: Settings, origin: Origin) -> None:
         names = (name for name in (*matrices, *shapes.other_arrays) if uzu.needed_dtype(name) != "float32")
         dtypes = dict.fromkeys(names, stored_dtype(settings.model, origin))
         uzu.refuse(uzu.problems({name: each[-1] for name, each in options.items()}, shapes.layers, dtypes))
-    if settings.size_mib is not None:
+    if size_mib is not None:
         width = value_bytes(settings.model, origin)
         smallest = sum(min(each.stored_bytes(matrices[name], width) for each in options[name]) for name in matrices)
-        spare_bytes(settings.size_mib, smallest + width * shapes.other_values, len(matrices), shapes.arrays)
+        spare_bytes(size_mib, smallest + width * shapes.other_values, len(matrices), shapes.arrays)
 
 
 def ladder(settings: Settings) -> dict[str, list[int | None]]:

@@ -9,7 +9,7 @@ from launcher.lane import LaneError, Origin
 from ...inputs.completeness import read_json_object
 from ...inputs.models import ModelSource, hub_repo, model_folder
 from ...inputs.shapes import planned_shapes
-from ..quantize.settings import Settings as QuantizeSettings
+from ..quantize.settings import RoundingSettings
 from .settings import Settings
 
 ADVICE = "Give the unquantized model that the student was made from."
@@ -41,12 +41,12 @@ def _lineage(source: ModelSource | None, origin: Origin) -> _Lineage:
     """Goes back through the steps that have yet to run, and then through the provenance of an output that exists."""
     is_quantized = False
     while isinstance(source, Path) and not source.exists():
-        is_quantized |= isinstance(step := origin(source), Settings | QuantizeSettings)
+        is_quantized |= isinstance(step := origin(source), Settings | RoundingSettings)
         source = getattr(step, "model", None)
     path = model_folder(source) / "provenance.json" if isinstance(source, Path) else None
     record = read_json_object(path) if path and path.is_file() else None
     while record and (model := record.get("settings", {}).get("model")):
-        is_quantized |= record.get("lane") in ("quantize", "qad.train")
+        is_quantized |= record.get("lane") in ("quantize", "yaqa.quantize", "qad.train")
         source = Path(model) if model.startswith("/") else model
         is_model = (
             each for each in record.get("sources", ()) if each.get("lane") not in ("yaqa.calibrate", "qad.dataset")

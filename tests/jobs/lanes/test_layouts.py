@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 from lalamo.initializer import RandomInitializer
 from lalamo.model_import.model_configs.huggingface import gemma3, gemma4, qwen3, qwen3_5
-from stock import stock_kl, stock_log_probs
+from stock import assert_close, stock_kl, stock_log_probs
 
 from launcher.child.rehearsal import MeasuringRehearsal
 from launcher.lane import Context, LaneError
 from launcher.plugins import load_lane
 from launcher_jobs.data.dataset import Dataset
+from launcher_jobs.lanes.quantize.settings import LayerOverride
 from launcher_jobs.lanes.quantize.uzu import needed_dtype
 from launcher_jobs.model.loading import load_model
 from launcher_jobs.model.shapes import other_dtypes
@@ -85,6 +86,9 @@ def test_every_lane(run_lane, model, texts, tmp_path, layout):
     # Rounding sees only matrices, and each shape is another compilation. The experts' factors have an axis more.
     rounding = {} if layout == "experts" else {"method": "ldlq", "batch_size": 1}
     nearest, _ = run_lane("quantize", model=original)
+    unrounded = {"layers": (LayerOverride(match="*", bits=16),), "keep_sketch": True}
+    layerwise, _ = run_lane("yaqa.quantize", context, model=original, **sizes, **unrounded)
+    assert_close(load_sketch(layerwise / "sketch"), load_sketch(sketch / "sketch"))
     quantized, stored = run_lane("quantize", model=original, sketch=sketch, embedding_bits=8, **rounding)
     dataset, _ = run_lane("qad.dataset", context, model=original, **sizes, batch_size=4)
     trained, metrics = run_lane("qad.train", context, model=nearest, data=dataset, steps=12, scale_learning_rate=0.002)
@@ -113,6 +117,7 @@ def test_every_lane(run_lane, model, texts, tmp_path, layout):
     for name, given in {
         "yaqa.calibrate": {"model": original, **sizes},
         "quantize": {"model": original, "sketch": sketch, "embedding_bits": 8, **rounding},
+        "yaqa.quantize": {"model": original, **sizes},
         "qad.dataset": {"model": original, **written},
         "qad.train": {"model": quantized, "data": dataset, **refit},
         "eval": {"model": trained, "original": original, "samples": 8, "tokens": 32},

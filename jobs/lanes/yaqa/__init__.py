@@ -1,0 +1,1 @@
+"""The `yaqa.quantize` lane."""

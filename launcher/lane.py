@@ -121,6 +121,10 @@ def _ignore_log(step: int, **values: float) -> None:
     pass
 
 
+def _compile_nothing() -> None:
+    pass
+
+
 def _print_warning(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
@@ -145,6 +149,9 @@ class Context:
     warn: Callable[[str], None] = _print_warning
     # Adds a point to each named curve, as in `log(step, loss=0.3)`, for `launch report` and TensorBoard.
     log: Callable[..., None] = _ignore_log
+    # Runs `rehearse` in another thread and compiles its functions on idle cores, unless XLA is autotuning.
+    # Call it once the lane's libraries are imported, and before it loads its inputs.
+    compile_ahead: Callable[[], None] = _compile_nothing
 
     @property
     def notice_seconds(self) -> float | None:

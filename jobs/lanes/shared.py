@@ -54,7 +54,9 @@ def builtin_lane[Settings](
     def run(settings: Settings, context: Context) -> Metrics:
         require_complete(settings)
         check_configs(settings, lambda _: None, unquantized)
-        metrics: Metrics = lazy(package, "run.run")(settings, context)
+        module = import_module(f"{package}.run")
+        context.compile_ahead()
+        metrics: Metrics = module.run(settings, context)
         return metrics
 
     work = {"download": download_inputs, "run": run, "rehearse": lazy(package, "run.rehearse"), "secrets": hub_secrets}

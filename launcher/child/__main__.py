@@ -7,6 +7,7 @@ import json
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ from typing import Any
 from ..base.errors import BadValue
 from ..base.files import read_json, write_json
 from ..base.secrets import declare, hide_in_childs_text
-from ..lane import Context, Lane, LaneError
+from ..lane import Context, Lane, LaneError, Metrics
 from ..plugins import load_lane
 from ..protocol import METRICS_FILE, WARNINGS_FILE, LaneCall, Progress, Usage
 from .collector import spare_old_objects
+from .compiling_ahead import CompilerPool, can_compile_ahead
 from .curves import CurveWriter
 from .ladder import AUTO, LadderSearch, ladder_of, lowest
 from .settings import filled_settings
@@ -54,11 +56,9 @@ class _ProgressFile:
             self._usage_file.refresh()
 
 
-def _fit_to_memory(lane: Lane[Any], settings: Any, context: Context, call: LaneCall) -> tuple[object, Usage]:
-    """The settings with a value from the lane's ladder for each memory setting, and a record of those values."""
-    ladder = ladder_of(lane, settings, call.too_large)
-    # JAX is imported only if a rehearsal asks for the devices: a lane need not use it at all.
-    search = LadderSearch(lane=lane, settings=settings, context=context, devices=lambda: import_module("jax").devices())
+def _fit_to_memory(search: LadderSearch, context: Context, call: LaneCall) -> Usage:
+    """A record of the value, from the lane's ladder, that each memory setting gets."""
+    ladder = ladder_of(search.lane, settings := search.settings, call.too_large)
     if search.has_choice(ladder):
         context.progress("fitting the memory", 0, 0)
     memory_settings = search.choose(ladder)
@@ -67,8 +67,31 @@ def _fit_to_memory(lane: Lane[Any], settings: Any, context: Context, call: LaneC
         context.warn(f"it ran out of memory, and went on with {described}.")
     elif any(getattr(settings, name) == AUTO for name in memory_settings):
         print(f"chose {described}")
-    usage = Usage(memory_settings=memory_settings, can_lower=memory_settings != lowest(ladder))
-    return replace(settings, **memory_settings), usage
+    return Usage(memory_settings=memory_settings, can_lower=memory_settings != lowest(ladder))
+
+
+def _run_fitted(lane: Lane[Any], settings: Any, context: Context, call: LaneCall, usage_file: UsageFile) -> Metrics:
+    """Runs the lane with memory settings that fit."""
+    # On several nodes, all must compile their programs in one order.
+    pool = CompilerPool() if lane.rehearse and call.node.count == 1 and can_compile_ahead() else None
+    search = LadderSearch(
+        lane=lane,
+        settings=settings,
+        context=context,
+        # JAX is imported only if a rehearsal asks for the devices: a lane need not use it at all.
+        devices=lambda: import_module("jax").devices(),
+        pool=pool,
+    )
+    try:
+        usage_file.note_memory_settings(usage := _fit_to_memory(search, context, call))
+        if pool and not search.has_compiled(usage.memory_settings):
+            silent = replace(search, context=replace(call.context(context.output), warn=lambda _: None))
+            rehearse = partial(silent.start_compiling, usage.memory_settings)
+            context = replace(context, compile_ahead=partial(pool.rehearse_in_background, rehearse))
+        return lane.run(replace(settings, **usage.memory_settings), context)
+    finally:
+        if pool:
+            pool.close()
 
 
 def run_lane(call: LaneCall) -> int:
@@ -94,9 +117,7 @@ def run_lane(call: LaneCall) -> int:
                 assert lane.merge is not None
                 metrics = lane.merge(settings, [Path(folder) for folder in call.merges], context)
             else:
-                settings, usage = _fit_to_memory(lane, settings, context, call)
-                usage_file.note_memory_settings(usage)
-                metrics = lane.run(settings, context)
+                metrics = _run_fitted(lane, settings, context, call, usage_file)
     except LaneError as error:
         print(f"error: {BadValue((*key, error.key) if error.key else key[:2], str(error))}", file=sys.stderr)
         return 1

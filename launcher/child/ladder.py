@@ -11,6 +11,7 @@ from typing import Any
 
 from ..hardware.memory import with_margin
 from ..lane import Context, Lane, Origin
+from .compiling_ahead import CompilerPool
 from .rehearsal import CompileError, MeasuringRehearsal
 
 AUTO = "auto"
@@ -48,17 +49,30 @@ class LadderSearch:
     devices: Callable[[], Sequence[object]]
     origin: Origin = lambda _: None
     has_devices: bool = True
+    # With a pool, the functions of a rehearsal are compiled side by side.
+    pool: CompilerPool | None = None
     _rehearsals: dict[tuple[str, bool], MeasuringRehearsal] = field(default_factory=dict)
 
     def rehearse(self, memory_settings: MemorySettings, *, compiles: bool = True) -> MeasuringRehearsal:
-        assert self.lane.rehearse is not None
         if (key := (repr(memory_settings), compiles)) not in self._rehearsals:
-            rehearsal = MeasuringRehearsal(
-                self.context, self.devices, self.origin, compiles=compiles, has_devices=self.has_devices
-            )
-            self.lane.rehearse(replace(self.settings, **memory_settings), rehearsal)
-            self._rehearsals[key] = rehearsal
+            if compiles and self.pool:
+                self.start_compiling(memory_settings)
+            self._rehearsals[key] = self._rehearsed(memory_settings, compiles=compiles)
         return self._rehearsals[key]
+
+    def start_compiling(self, memory_settings: MemorySettings) -> None:
+        """Traces the lane's functions, and hands each to the pool."""
+        assert self.pool is not None
+        self._rehearsed(memory_settings, compiles=False, on_traced=self.pool.compile)
+
+    def has_compiled(self, memory_settings: MemorySettings) -> bool:
+        return (repr(memory_settings), True) in self._rehearsals
+
+    def _rehearsed(self, memory_settings: MemorySettings, **options: Any) -> MeasuringRehearsal:
+        assert self.lane.rehearse is not None
+        rehearsal = MeasuringRehearsal(self.context, self.devices, self.origin, has_devices=self.has_devices, **options)
+        self.lane.rehearse(replace(self.settings, **memory_settings), rehearsal)
+        return rehearsal
 
     def fits(self, memory_settings: MemorySettings, *, compiles: bool = True) -> bool:
         if (available := self.context.memory_bytes) is None:

@@ -1,6 +1,7 @@
 """Measures a lane's peak device memory by tracing and compiling its jitted functions on shapes, without data."""
 
 import math
+import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ..lane import Context, Origin, Rehearsal
+from ..rules import xla_flags
 
 # XLA's autotuner compares several kernels, and holds about this many copies of a matrix product's result.
 _AUTOTUNER_RESULT_COPIES = 2.5
@@ -17,6 +19,11 @@ _AUTOTUNER_RESULT_COPIES = 2.5
 
 class CompileError(Exception):
     """A jitted function could not be traced or compiled."""
+
+
+def is_autotuning() -> bool:
+    """Whether XLA times kernels on the card while it compiles."""
+    return xla_flags.parse(xla_flags.inline_file(os.environ.get("XLA_FLAGS", ""))).get("xla_gpu_autotune_level") != "0"
 
 
 def _jax() -> ModuleType:
@@ -45,7 +52,7 @@ def _compile(traced: Any, shardings: tuple[object, ...]) -> _CompiledFunction:
     if (key := (id(traced.jaxpr), shardings)) not in _compiled_functions:
         compiled = traced.lower().compile()
         outputs = _jax().tree.leaves(compiled.output_shardings)
-        memory, tuning = compiled.memory_analysis(), max(_tuning_bytes(traced.jaxpr.jaxpr), default=0)
+        memory, tuning = compiled.memory_analysis(), is_autotuning() * max(_tuning_bytes(traced.jaxpr.jaxpr), default=0)
         scratch, reused = memory.temp_size_in_bytes, memory.alias_size_in_bytes
         _compiled_functions[key] = _CompiledFunction(traced, scratch, reused, tuning, outputs)
     return _compiled_functions[key]
@@ -71,7 +78,7 @@ class MeasuringRehearsal(Rehearsal):
     """The `Rehearsal` that lanes are given. It records their peak memory on one device.
 
     With `compiles` false, functions are only traced. That is much quicker, but leaves out their scratch memory, so the
-    peak is a lower bound.
+    peak is a lower bound. `on_traced` gets each function as it is traced, with a key that tells programs apart.
     """
 
     def __init__(
@@ -82,7 +89,9 @@ class MeasuringRehearsal(Rehearsal):
         *,
         compiles: bool,
         has_devices: bool,
+        on_traced: Callable[[object, Any], None] | None = None,
     ) -> None:
+        self._on_traced = on_traced
         self.context, self.has_devices = context, has_devices
         self._devices, self._origin, self._compiles = devices, origin, compiles
         # By the `id` of each live placeholder, the finalizer that stops counting it.
@@ -113,7 +122,7 @@ class MeasuringRehearsal(Rehearsal):
         jax = _jax()
         # A subclass, because JAX's own class does not support weak references.
         self._placeholder_type = self._placeholder_type or type("Held", (jax.ShapeDtypeStruct,), {})
-        sharding = sharding or jax.sharding.SingleDeviceSharding(self.devices[0])
+        sharding = sharding or jax.sharding.make_single_device_sharding(self.devices[0])
         dtype = jax.dtypes.canonicalize_dtype(dtype)
         array = self._placeholder_type(shape, dtype, sharding=sharding, weak_type=weak_type)
         size = _device_bytes(array)
@@ -137,7 +146,7 @@ class MeasuringRehearsal(Rehearsal):
         meshes = (sharding.mesh for sharding in shardings if hasattr(sharding, "mesh"))
         mesh = next(meshes, None) or jax.sharding.get_mesh()
         # If no argument has a sharding and there is no mesh, JAX would compile the function for the host.
-        default = None if shardings or not mesh.empty else jax.sharding.SingleDeviceSharding(self.devices[0])
+        default = None if shardings or not mesh.empty else jax.sharding.make_single_device_sharding(self.devices[0])
 
         def as_shape(leaf: Any) -> object:
             """A fresh shape for an array. JAX's caches keep their arguments, and would keep a placeholder counted."""
@@ -150,6 +159,8 @@ class MeasuringRehearsal(Rehearsal):
         try:
             shapes, named = jax.tree.map(as_shape, (arguments, options))
             traced = function.trace(*shapes, **named)
+            if self._on_traced:
+                self._on_traced((id(traced.jaxpr), shardings, mesh), traced)
             compiled = _compile(traced, (*shardings, mesh)) if self._compiles else None
         except Exception as error:
             reason = str(error).strip().splitlines()[0] if str(error) else repr(error)

@@ -91,6 +91,18 @@ def triton_gemm(facts: Facts) -> Effect | None:
 
 
 @rule(
+    when="a lane runs on a real card of 9.x",
+    does="`--xla_gpu_autotune_level=0`",
+    source="https://openxla.org/xla/flags_guidance",
+)
+def no_autotuning(facts: Facts) -> Effect | None:
+    if not (facts.is_lane and facts.target.on_gpu and facts.card((9, 0), (10, 0))):
+        return None
+    why = "timing kernels doubles a lane's compile time for no gain, and keeps it from compiling while the card works"
+    return Effect(why, xla_flags={"xla_gpu_autotune_level": "0"})
+
+
+@rule(
     when="jax is 0.10.2 to 0.11.0, with a CUDA plugin, and `--xla_gpu_ftz` is not set",
     does="adds `-nvptx-allow-ftz-atomics` to `--xla_backend_extra_options`, which is fatal on jaxlib 0.12",
     source=f"{_JAX}/issues/38806",

@@ -108,6 +108,7 @@ BOUNDARIES = [
     ("huge-pages", {"on_gpu": False}, "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", [{"on_gpu": True}]),
     ("triton-gemm", {"cards": "7.5"}, NO_TRITON, [{"cards": "8.0"}, {"env": {"XLA_FLAGS": "--xla_gpu_enable_triton_gemm"}}]),
     ("triton-gemm", {"cards": "9.0", "program": "launcher"}, NO_TRITON, [{"cards": "8.9"}, {"cards": "10.0"}, {"program": "python"}, {"on_gpu": False}]),
+    ("no-autotuning", {"cards": "9.0", "program": "launcher"}, "--xla_gpu_autotune_level=0", [{"cards": "8.9"}, {"cards": "10.0"}, {"program": "python"}, {"on_gpu": False}, {"env": {"XLA_FLAGS": "--xla_gpu_autotune_level=2"}}]),
     ("scatter-atomics", jax("0.10.2"), ATOMICS, [jax("0.10.1"), {"packages": {"jax": "0.10.2"}}, {"inherited": {"XLA_FLAGS": ATOMICS}}]),
     ("scatter-atomics", jax("0.11.0"), ATOMICS, [jax("0.11.1"), jax("0.11.1.dev1"), jax("0.11.0", jaxlib="0.12.1"), {"env": {"XLA_FLAGS": "--xla_gpu_ftz=True"}}]),
     ("scatter-atomics", {"packages": {"jax": "0.11", **CUDA12}, "env": {"XLA_FLAGS": "--xla_gpu_ftz=false"}}, ATOMICS, [{"env": {"XLA_FLAGS": "--xla_gpu_ftz"}}]),

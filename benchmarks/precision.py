@@ -118,7 +118,7 @@ def train(model: Path, options: argparse.Namespace) -> None:
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--corpus", type=Path, required=True, help="a folder with wiki.valid.raw and wiki.test.raw")
-    parser.add_argument("--seconds", type=float, default=20, help="to train for, at most")
+    parser.add_argument("--seconds", type=float, default=15, help="to train for, at most")
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--stored-sketch", action="store_true", help="use yaqa.calibrate and then quantize")
     parser.add_argument("--model", type=Path, help="a folder in which the trained model is kept and found again")

@@ -29,6 +29,27 @@ OURS = {
     "nearest": (["rtn"], []),
     "ours, after QAD": (["quantize", "dataset", "train"], []),
 }
+# The output block and the precision. This model's MLP has 3,072 outputs, so 768 cuts its factor as configs/large.yaml
+# cuts a 1B Llama's, and 256 about as it cuts a 70B one's.
+COMPACT = {
+    "ours, output blocks of 768": (768, "float32"),
+    "ours, output blocks of 256": (256, "float32"),
+    "ours, bfloat16 sketch": (math.inf, "bfloat16"),
+}
+METHODS = (*PEERS, *OURS, *COMPACT)
+
+
+def run_ours(steps: list[str], overrides: list[str], corpus: Path, folder: Path) -> dict[str, str]:
+    """Returns each step's output."""
+    overrides = [f"vars.corpus={corpus}", *overrides, *(f"steps.{step}=null" for step in STEPS if step not in steps)]
+    command = [sys.executable, "-P", "-m", "launcher", "run", ROOT / "configs/wikitext.yaml", *overrides]
+    printed = run([*command, "--gpu", "t4", "--json"], folder)
+    return {task["step"]: task["output"] for task in json.loads(printed)["tasks"]}
+
+
+def run(command: list[Any], folder: Path) -> bytes:
+    env = os.environ | {"LAUNCH_HOME": str(folder / "home"), "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(command, cwd=folder, env=env, check=True, stdout=subprocess.PIPE).stdout
 
 
 def quantize(name: str, corpus: Path, folder: Path) -> dict[str, Any]:
@@ -38,21 +59,18 @@ def quantize(name: str, corpus: Path, folder: Path) -> dict[str, Any]:
 
         script, output = ROOT / "benchmarks/peers/quantize.py", folder / name
         python = environments.built(name, sys.executable, [PEERS[name]])
-        command = [python, "-P", script, name, MODEL, corpus / "wiki.valid.raw", "128", "256", output]
+        started = time.monotonic()
+        run([python, "-P", script, name, MODEL, corpus / "wiki.valid.raw", "128", "256", output], folder)
+    elif name in COMPACT:
+        from compact_sketches import write_compact
+
+        calibration, compact = Path(run_ours([], [], corpus, folder)["calibrate"]), folder / name.split(", ")[1]
+        write_compact(calibration, compact, *COMPACT[name])
+        started = time.monotonic()
+        output = Path(run_ours(["quantize"], [f"steps.quantize.with.sketch={compact}"], corpus, folder)["quantize"])
     else:
-        steps, overrides = OURS[name]
-        overrides = [
-            f"vars.corpus={corpus}",
-            *overrides,
-            *(f"steps.{step}=null" for step in STEPS if step not in steps),
-        ]
-        command = [sys.executable, "-P", "-m", "launcher", "run", ROOT / "configs/wikitext.yaml", *overrides]
-        command += ["--gpu", "t4", "--json"]
-    started = time.monotonic()
-    env = os.environ | {"LAUNCH_HOME": str(folder / "home"), "CUDA_VISIBLE_DEVICES": ""}
-    printed = subprocess.run(command, cwd=folder, env=env, check=True, stdout=subprocess.PIPE).stdout
-    if name in OURS:
-        output = next(task["output"] for task in json.loads(printed)["tasks"] if task["step"] == steps[-1])
+        (steps, overrides), started = OURS[name], time.monotonic()
+        output = Path(run_ours(steps, overrides, corpus, folder)[steps[-1]])
     return {"model": str(output), "seconds": round(time.monotonic() - started)}
 
 
@@ -89,18 +107,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help=f"a folder with wiki.valid.raw, {' and '.join(TEXTS)}")
     parser.add_argument("folder", type=Path, help="for the models; what an earlier run left here is not done again")
-    parser.add_argument("--only", action="append", choices=[*PEERS, *OURS], help="make this model, and score none")
+    parser.add_argument("--only", action="append", choices=METHODS, help="make only this model; may be repeated")
     options = parser.parse_args()
     corpus, folder = options.corpus.absolute(), options.folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
     record = folder / "results.json"
     results = json.loads(record.read_text()) if record.exists() else {}
-    for name in options.only or (*PEERS, *OURS):
+    for name in options.only or METHODS:
         if name not in results:
             results[name] = quantize(name, corpus, folder)
             record.write_text(json.dumps(results, indent=2))
-    if options.only:
-        return
     for text in TEXTS:
         if unscored := {name: result for name, result in results.items() if text not in result}:
             score(unscored, corpus / text)
@@ -111,7 +127,7 @@ def main() -> None:
         for name, each in results.items()
     ]
     print(table(("method", "seconds", "KL", "perplexity", "KL in Japanese"), rows))
-    print(f"The original's perplexity is {results['ours'][english]['original']:.2f}.")
+    print(f"The original's perplexity is {next(iter(results.values()))[english]['original']:.2f}.")
 
 
 if __name__ == "__main__":

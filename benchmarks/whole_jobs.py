@@ -12,6 +12,7 @@ With `--shape TINY` the jobs are small and run on CPU, to try the script.
 import argparse
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +23,7 @@ from typing import Any, NamedTuple
 from measuring import ROOT, launch_environment, measure_command, measure_launch
 from shapes import random_model
 from task_reports import TaskReports, gib, print_end_of
+from vocabulary import merge_filler_tokens
 
 SHAPES = ("TINY", "SMOLLM2_135M", "LLAMA_1B", "LLAMA_3B", "LLAMA_8B")
 WHOLE_JOB = (
@@ -65,6 +67,7 @@ def model_folder(models: Path, shape: str) -> Path:
         started, partial = time.monotonic(), folder.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
         random_model.write_large_model(partial, **getattr(random_model, shape))
+        merge_filler_tokens(partial)
         written = time.monotonic()
         # Otherwise the first job to be timed would share the disk with these writes.
         os.sync()
@@ -79,6 +82,19 @@ def empty_caches(folder: Path) -> dict[str, str]:
     caches = ("CUDA_CACHE_PATH", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HF_HOME")
     places = {name: str(folder / name.lower()) for name in caches} | {"TMPDIR": str(temporary)}
     return launch_environment(folder) | places | {"HF_HUB_OFFLINE": "1"}
+
+
+def read_libraries(peer_python: str | None) -> None:
+    """Imports each side's libraries once, or whichever ran first would pay to read those that both use from disk."""
+    ours = (
+        "import lalamo, jax.experimental.pallas, optax; from launcher_jobs.inputs.library import transformers as load"
+    )
+    programs = [(sys.executable, f"{ours}; load().AutoTokenizer, load().LlamaConfig")]
+    if peer_python:
+        programs.append((peer_python, "import llmcompressor.modifiers.gptq, transformers.models.llama.modeling_llama"))
+    for process in [subprocess.Popen([python, "-P", "-c", program]) for python, program in programs]:
+        if process.wait():
+            sys.exit(f"{process.args} failed")
 
 
 def run_peer(python: str, model: Path, text: Path, samples: int, tokens: int, folder: Path) -> Totals | None:
@@ -169,6 +185,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
 def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     options, overrides = parse_arguments()
+    read_libraries(options.peer_python if "side-by-side" in options.modes and not options.no_peer else None)
     outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.modes:

@@ -9,14 +9,10 @@ vars:
   tokens: 2048   # tokens in each sequence
 resources: {gpu: any, cpu_fallback: true}
 steps:
-  import:
-    lane: model.import
-    with: {model: "${vars.model}"}
-    resources: {gpu: none}
   quantize:
     lane: yaqa.quantize
     with:
-      model: ${output:import}
+      model: ${vars.model}   # read in place, a layer at a time, so no converted copy takes up the disk
       data: ${vars.data}
       samples: ${vars.samples}
       tokens: ${vars.tokens}

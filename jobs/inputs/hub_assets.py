@@ -1,18 +1,15 @@
 """Answers that take seconds to get and never change, kept in the hub client's folder for other libraries' files."""
 
+import fcntl
 import hashlib
 import json
 import tempfile
-import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import cast
 
 from launcher.lane import LaneError
-
-# By the file of each answer. A thread waits for the answer that another one is getting.
-_locks: dict[Path, threading.Lock] = {}
 
 
 def remembered[Answer](question: object, compute: Callable[[], Answer]) -> Answer:
@@ -20,7 +17,11 @@ def remembered[Answer](question: object, compute: Callable[[], Answer]) -> Answe
     from huggingface_hub.constants import HF_ASSETS_CACHE  # The base install lacks it: see the note in models.py.
 
     path = Path(HF_ASSETS_CACHE, "launch", f"{hashlib.sha256(json.dumps(question).encode()).hexdigest()}.json")
-    with _locks.setdefault(path, threading.Lock()):
+    with ExitStack() as stack:
+        # Waits for the answer that another thread or process is getting. Without the lock, both would only get it.
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
         return _read_or_compute(path, compute)
 
 
@@ -38,7 +39,6 @@ def _read_or_compute[Answer](path: Path, compute: Callable[[], Answer]) -> Answe
     text = json.dumps(compute())
     # A folder that cannot be written costs only time.
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as unfinished:
             unfinished.write(text)
         Path(unfinished.name).replace(path)

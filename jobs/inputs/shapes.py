@@ -1,6 +1,7 @@
 """The shapes of a model's matrices, as they are known when a run is planned."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, cast
 
 from launcher.lane import LaneError, Origin
 
+from .checkpoints import read_header
 from .child_process import ask_child
 from .models import ModelSource, model_folder, original_config, original_model
 
@@ -53,12 +55,10 @@ def stored_dtype(model: ModelSource, origin: Origin) -> str:
     """That of the model's matrices, going by the files where they are here, and else by the config."""
     source = original_model(model, origin)
     if isinstance(source, Path) and (path := min(model_folder(source).glob("*.safetensors"), default=None)):
-        from safetensors import safe_open  # The base install lacks it: see the note in models.py.
-
-        with safe_open(path, "numpy") as file:
-            tensors = map(file.get_slice, file.keys())
-            found = {each.get_dtype() for each in tensors if len(each.get_shape()) > 1}
-        # A 16-bit model may have a few float32 arrays, such as its convolutions.
-        return next((name for code, name in _FLOAT_NAMES.items() if code in found), "bfloat16")
+        # `launch check` needs no weights, and `launch run` refuses a damaged file before it starts.
+        with suppress(LaneError):
+            found = {each.dtype for each in read_header(path)[0].values() if len(each.shape) > 1}
+            # A 16-bit model may have a few float32 arrays, such as its convolutions.
+            return next((name for code, name in _FLOAT_NAMES.items() if code in found), "bfloat16")
     config = original_config(model, origin)
     return str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")

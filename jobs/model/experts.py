@@ -1,5 +1,6 @@
 """A mixture of experts that sends each token only to its active experts, and whose matrices can be tapped."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -15,6 +16,7 @@ from lalamo.modules.utils import call_vmapped_twice
 from lalamo.utils.sharding import LogicalAxis
 from lalamo.weight_matrix import FullPrecisionMatrix
 
+from .layers import is_matrix
 from .tiles import Experts, Slots, add_by_expert, map_by_expert
 
 
@@ -110,7 +112,7 @@ def active_parameters(decoder: Decoder) -> int:
     """How many of a model's parameters one token uses: all but those of the experts that it is not sent to."""
 
     def size(tree: object) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(tree))
+        return sum(math.prod(node.shape) for node in jax.tree.leaves(tree, is_leaf=is_matrix))
 
     def idle(layer: Any) -> int:
         count = layer.mlp.config.mixture_size

@@ -35,6 +35,8 @@ from .storage import read_small_arrays
 from .tensor_files import open_tensors
 from .weights import load_weights
 
+_COMPARED_PARTS = 256
+
 
 @dataclass(frozen=True)
 class _SnapshotOrigin(LocalOrigin):
@@ -120,12 +122,17 @@ def _llamba_reader(folder: Path, tensors: dict[str, LazyArray]) -> _Reader:
     return _Reader(config.to_decoder_config, fill, tensors, config.eos_token_ids)
 
 
+def _are_equal(table: LazyArray, other: LazyArray) -> bool:
+    """Compares a few rows at a time, so that only the two tables take memory."""
+    return all(map(np.array_equal, *(np.array_split(np.asarray(each), _COMPARED_PARTS) for each in (table, other))))
+
+
 def _checked_reader(folder: Path, model: Architecture, tensors: dict[str, LazyArray]) -> _Reader:
     names, unused = check_tensors(model, read_tensors(folder), folder)
     for why, left_out in unused.items():
         print(f"note: the tensors {listed(left_out)} are left out, because {why}.", file=sys.stderr)
     if model.tied and HEAD in names:
-        if np.array_equal(tensors[names[HEAD]], tensors[names[EMBEDDINGS]]):
+        if _are_equal(tensors[names[HEAD]], tensors[names[EMBEDDINGS]]):
             del names[HEAD]
         else:
             print(

@@ -25,11 +25,13 @@ from launcher.lane import Rehearsal, Unknowable, phase
 from ..downloads import download_config, download_model
 from ..inputs.checkpoints import SINGLE_FILE, weight_files
 from ..inputs.models import ModelSource, hub_repo, is_lalamo_folder, model_folder, original_model, read_config
+from ..inputs.shapes import value_bytes
 from ..outputs.model_card import write_model_card
 from ..outputs.provenance import read_provenance, read_seen, write_provenance, write_seen
-from ..runtime.compiled import placeholder_array
+from ..runtime.compiled import placeholder_array, size_bytes
 from ..runtime.mesh import on_host
 from . import huggingface
+from .experts import active_parameters
 from .forward import activation_dtype
 from .layers import is_matrix
 from .storage import WAITING_BYTES, PendingMatrices, open_weights, save_model
@@ -103,28 +105,56 @@ class PlaceholderModel(NamedTuple):
     """Stands in for a `LanguageModel`. Its decoder's arrays are placeholders."""
 
     decoder: Decoder
+    # The size of an unquantized weight in the model's files. The placeholders have the activations' dtype.
+    value_bytes: int = 2
 
     @property
-    def _sizes(self) -> list[int]:
-        return [math.prod(node.shape) for node in jax.tree.leaves(self.decoder, is_leaf=is_matrix)]
+    def _nodes(self) -> list[Any]:
+        return jax.tree.leaves(self.decoder, is_leaf=is_matrix)
 
     @property
     def parameters(self) -> int:
-        return sum(self._sizes)
+        return sum(math.prod(node.shape) for node in self._nodes)
+
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token uses, which leaves out the experts that it is not sent to."""
+        return active_parameters(self.decoder)
 
     @property
     def stored_bytes(self) -> int:
-        """The size with 16-bit weights."""
-        return 2 * self.parameters
+        """The size of its weight files."""
+        return sum(
+            size_bytes(node)
+            if is_matrix(node) and not isinstance(node, FullPrecisionMatrix)
+            else self.value_bytes * math.prod(node.shape)
+            for node in self._nodes
+        )
+
+    @property
+    def _in_flight_bytes(self) -> int:
+        """The arrays that are worked on at one time, as they are stored without quantization."""
+        largest = self.value_bytes * max(math.prod(node.shape) for node in self._nodes)
+        return min(self.value_bytes * self.parameters, max(largest, IN_FLIGHT_BYTES))
+
+    @property
+    def converting_bytes(self) -> int:
+        """The host memory that loading the model and saving it take.
+
+        The arrays in flight are there as they are read, and as they are rearranged. Experts are rearranged twice: they
+        are stacked, and then their up and gate projections are joined.
+        """
+        has_experts = any(is_matrix(node) and len(node.shape) > 2 for node in self._nodes)
+        return (3 if has_experts else 2) * self._in_flight_bytes
 
     @property
     def streaming_bytes(self) -> int:
         """The host memory that loading the model, placing it on the devices or saving it takes.
 
-        The arrays in flight are there twice: as they are read, and as they are converted or staged for the copy.
+        On their way to the devices, the arrays in flight are there as they are read and in the activations' dtype.
         """
-        largest = 2 * max(self._sizes)
-        return (1 + activation_dtype().itemsize // 2) * min(self.stored_bytes, max(largest, IN_FLIGHT_BYTES))
+        staged = self._in_flight_bytes // self.value_bytes * activation_dtype().itemsize
+        return max(self.converting_bytes, self._in_flight_bytes + staged)
 
     @property
     def pending_bytes(self) -> int:
@@ -155,14 +185,14 @@ def rehearsed_as_stored(source: ModelSource, rehearsal: Rehearsal) -> Placeholde
     if not is_lalamo_folder(folder := model_folder(source)):
         return model
     with on_host() as host:
-        return PlaceholderModel(open_weights(model.decoder.config.init(EmptyInitializer(None, host)), folder))
+        return model._replace(decoder=open_weights(model.decoder.config.init(EmptyInitializer(None, host)), folder))
 
 
 def rehearsed_model(source: ModelSource, rehearsal: Rehearsal) -> PlaceholderModel:
     """A placeholder for `source`, or for the model that earlier steps will make it from."""
     if (original := original_model(source, rehearsal.origin)) is None:
         raise Unknowable("its model has yet to be made, by a step that does not name one")
-    return placeholder_model(original)
+    return placeholder_model(original)._replace(value_bytes=value_bytes(original, rehearsal.origin))
 
 
 def abstract_decoder(config: DecoderConfig, sharding: ShardingConfig) -> Decoder:

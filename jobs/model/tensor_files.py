@@ -30,6 +30,8 @@ class _OpenFile:
     def __init__(self, path: Path) -> None:
         self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
+        # Each mapping counts as resident memory, so the many slices of one tensor, such as its experts, share one.
+        self._mappings: weakref.WeakValueDictionary[tuple[int, int], mmap.mmap] = weakref.WeakValueDictionary()
 
     def read(self, start: int, size: int) -> np.ndarray:
         """The bytes count towards the process's memory only until the result is dropped."""
@@ -38,7 +40,9 @@ class _OpenFile:
         if size < _MAPPED_BYTES:
             return np.frombuffer(os.pread(self._descriptor, size, start), np.uint8)
         skipped, flags = start % mmap.ALLOCATIONGRANULARITY, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        mapped = mmap.mmap(self._descriptor, skipped + size, flags, mmap.PROT_READ, offset=start - skipped)
+        if (mapped := self._mappings.get((start, size))) is None:
+            mapped = mmap.mmap(self._descriptor, skipped + size, flags, mmap.PROT_READ, offset=start - skipped)
+            self._mappings[start, size] = mapped
         return np.frombuffer(mapped, np.uint8, size, skipped)
 
 

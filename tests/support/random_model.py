@@ -17,6 +17,7 @@ SMOLLM2_135M = {"vocabulary": 49152, "hidden": 576, "mlp": 1536, "layers": 30, "
 LLAMA_1B = {"vocabulary": 128256, "hidden": 2048, "mlp": 8192, "layers": 16, "heads": 32, "groups": 8}
 LLAMA_3B = {"vocabulary": 128256, "hidden": 3072, "mlp": 8192, "layers": 28, "heads": 24, "groups": 8}
 LLAMA_8B = {"vocabulary": 128256, "hidden": 4096, "mlp": 14336, "layers": 32, "heads": 32, "groups": 8, "tied": False}
+LLAMA_70B = {"vocabulary": 128256, "hidden": 8192, "mlp": 28672, "layers": 80, "heads": 64, "groups": 8, "tied": False}
 GPT_OSS_20B = {
     "vocabulary": 201088, "hidden": 2880, "mlp": 2880, "layers": 24, "heads": 64, "groups": 8, "experts": 32, "active": 4,
 }  # fmt: skip
@@ -117,6 +118,31 @@ def tensor_shapes(*, vocabulary, hidden, mlp, layers, heads, groups, tied=True):
     }
 
 
+def gpt_oss_tensor_shapes(*, vocabulary, hidden, mlp, layers, heads, groups, experts, active):
+    shapes = dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (vocabulary, hidden))
+    shapes["model.norm.weight"] = (hidden,)
+    of_layer = {
+        "input_layernorm.weight": (hidden,),
+        "post_attention_layernorm.weight": (hidden,),
+        "self_attn.sinks": (heads,),
+        "mlp.experts.gate_up_proj": (experts, hidden, 2 * mlp),
+        "mlp.experts.gate_up_proj_bias": (experts, 2 * mlp),
+        "mlp.experts.down_proj": (experts, mlp, hidden),
+        "mlp.experts.down_proj_bias": (experts, hidden),
+    }
+    for name, shape in {
+        "self_attn.q_proj": (64 * heads, hidden),
+        "self_attn.k_proj": (64 * groups, hidden),
+        "self_attn.v_proj": (64 * groups, hidden),
+        "self_attn.o_proj": (hidden, 64 * heads),
+        "mlp.router": (experts, hidden),
+    }.items():
+        of_layer |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return shapes | {
+        f"model.layers.{layer}.{name}": shape for layer in range(layers) for name, shape in of_layer.items()
+    }
+
+
 def _gains(generator, name, width):
     # Uneven channels, as trained models have. With even ones the Fisher matrix holds little for YAQA to use.
     return np.exp(0.5 * generator.standard_normal(width)) / (2 if "input_layernorm" in name else 1)
@@ -137,10 +163,13 @@ def write_random_model(folder, **sizes):
 
 
 def write_large_model(folder, shard_bytes=_SHARD_BYTES, **sizes):
-    """As `write_random_model`, with other random numbers. Each core makes and writes a few MiB at a time."""
-    write_config(folder, **sizes)
+    """As `write_random_model`, with other random numbers. Each core makes and writes a few MiB at a time.
+
+    With `experts` among the sizes, the model is a GPT-OSS.
+    """
+    (write_gpt_oss_config if "experts" in sizes else write_config)(folder, **sizes)
     shards, used = [{}], 0
-    for name, shape in tensor_shapes(**sizes).items():
+    for name, shape in (gpt_oss_tensor_shapes if "experts" in sizes else tensor_shapes)(**sizes).items():
         if used and used + 2 * math.prod(shape) > shard_bytes:
             shards, used = [*shards, {}], 0
         span = [used, used := used + 2 * math.prod(shape)]

@@ -143,7 +143,11 @@ def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
         compare(*networks, [placeholder_sequences(rows, settings.tokens)] * count, rows, settings.tokens)
         # Resident models are read one after the other, and streamed ones side by side.
         reading = max if all(network.is_resident for network in networks) else sum
+    by_source = {settings.original: original, settings.model: model}
+    downloads = sum(each.stored_bytes for source, each in by_source.items() if isinstance(source, str))
     rehearsal.needs(
-        flops=2 * (original.parameters + model.parameters) * settings.samples * settings.tokens,
+        flops=2 * (original.active_parameters + model.active_parameters) * settings.samples * settings.tokens,
         host_bytes=reading([original.streaming_bytes, model.streaming_bytes]),
+        # The tokenized rows are kept in a file, as int32.
+        disk_bytes=downloads + 4 * settings.samples * settings.tokens,
     )

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from launcher.lane import Context, Metrics, Rehearsal
 
-from ...model.loading import load_model, publish_model, rehearsed_model, size_mib
+from ...model.loading import load_model, publish_model, rehearsed_as_stored, size_mib
 from .settings import Settings
 
 
@@ -15,6 +15,7 @@ def run(settings: Settings, context: Context) -> Metrics:
 
 
 def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
-    model = rehearsed_model(settings.model, rehearsal)
+    model = rehearsed_as_stored(settings.model, rehearsal)
+    # A hub model is downloaded first.
     copies = 1 if isinstance(settings.model, Path) else 2
-    rehearsal.needs(host_bytes=model.streaming_bytes, disk_bytes=copies * model.stored_bytes)
+    rehearsal.needs(host_bytes=model.converting_bytes, disk_bytes=copies * model.stored_bytes)

@@ -2,17 +2,25 @@
 
 import json
 import math
+import re
+from collections import Counter
 
+import jax
 import numpy as np
 import pytest
 from data_files import write_lines
 from random_model import TINY, made_up_text, write_random_model
 from stock import stock_log_probs, weights
 
-from launcher.lane import LaneError
+from launcher.child.compiling_ahead import CompilerPool
+from launcher.child.ladder import LadderSearch
+from launcher.child.rehearsal import MeasuringRehearsal
+from launcher.lane import Context, LaneError
+from launcher.plugins import load_lane
 from launcher_jobs.lanes.evaluate import run
 from launcher_jobs.model.loading import load_model
 from launcher_jobs.model.scoring import compare
+from launcher_jobs.runtime.mesh import device_sharding
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -48,6 +56,49 @@ def test_streamed_models_score_as_resident_ones(run_lane, imported, quantized, t
     assert streamed == {
         name: each if isinstance(each, str) else pytest.approx(each, rel=1e-5) for name, each in resident.items()
     }
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_few_programs_are_all_compiled_ahead(run_lane, imported, texts, tmp_path, monkeypatch, caplog, devices):
+    rounded, _ = run_lane("quantize", model=imported, method="rtn")
+    used, parallel = jax.devices()[:devices], "data" if devices > 1 else "replicated"
+    monkeypatch.setattr(jax, "devices", lambda *_: used)
+    # The last batch is not full.
+    given = {"model": rounded, "original": imported, "data": texts / "test.txt", "samples": 10, "tokens": 24}
+    lane, pool, context = load_lane("eval"), CompilerPool(), Context(output=tmp_path, parallel=parallel)
+    settings = lane.prepare(lane.settings(**given))
+    search = LadderSearch(lane=lane, settings=settings, context=context, devices=jax.devices, pool=pool)
+
+    def compiled():
+        names = Counter(re.findall(r"Finished XLA compilation of jit\((\w+)\)", caplog.text))
+        caplog.clear()
+        return names
+
+    jax.clear_caches()
+    # Unlike `jax.log_compiles`, this holds for the pool's threads too.
+    with caplog.at_level("DEBUG", "jax._src.dispatch"), jax.set_mesh(None):
+        with jax.set_mesh(device_sharding(parallel).mesh if devices > 1 else None):
+            search.start_compiling({})
+        pool.close(finishes=True)
+        ahead = compiled()
+        run_lane("eval", {"parallel": parallel}, **given)
+        later = compiled()
+    # One for each shape of matrix in a layer. The last norm is a block too.
+    assert ahead == {"dequantize": 4, "embed_tokens": 1, "run_block": 2, "hidden_state_error": 1, "sum_scores": 1}
+    assert not later
+
+
+def test_each_device_does_its_share_of_the_arithmetic(imported, texts, tmp_path):
+    def flops(parallel):
+        lane, programs = load_lane("eval"), {}
+        context = Context(output=tmp_path, parallel=parallel)
+        options = {"compiles": False, "has_devices": False, "on_traced": programs.setdefault}
+        settings = lane.settings(model=imported, original=imported, data=texts / "test.txt", tokens=24)
+        with jax.set_mesh(device_sharding(parallel).mesh):
+            lane.rehearse(lane.prepare(settings), MeasuringRehearsal(context, jax.devices, lambda _: None, **options))
+            return sum(traced.lower().compile().cost_analysis()["flops"] for traced in programs.values())
+
+    assert flops("data") == pytest.approx(flops("replicated") / 2, rel=0.05)
 
 
 def test_only_answers_are_scored(run_lane, imported, model, tmp_path):

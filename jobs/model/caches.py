@@ -61,6 +61,11 @@ def cache_shapes(network: Network, capacity: int) -> list[Cache]:
     return list(map(shapes, transformer.layer_configs))
 
 
+def zeros_for(rows: Int[Array, " rows"], shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+    """Zeros of this shape for each of `rows`, split over the devices as those are."""
+    return jnp.broadcast_to(jnp.zeros_like(rows, dtype).reshape(-1, *[1] * len(shape)), (len(rows), *shape))
+
+
 def run_cached(block: Block, hidden: Array, side_input: SideInput, span: Span, cache: Cache) -> tuple[Array, Cache]:
     """Runs a layer on new tokens, and returns its output and `cache` with those tokens added.
 

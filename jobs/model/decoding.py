@@ -1,11 +1,11 @@
-"""The device's side of generation: reading prompts into the caches, and decoding and sampling from them.
+"""The device's side of generation: the caches, and decoding and sampling from them.
 
 The caches have a fixed number of rows, called slots. Each device holds an equal share of them.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,13 @@ from lalamo.modules import Decoder
 from lalamo.utils.sharding import LogicalAxis
 
 from ..runtime.compiled import compiled, current_rehearsal, size_bytes
-from ..runtime.mesh import axis_size, put_batch, put_replicated, to_host
+from ..runtime.mesh import axis_size, is_cpu, put_batch, put_replicated, to_host
 from . import forward
-from .caches import Cache, Span, cache_shapes, run_cached
+from .caches import Cache, Span, cache_shapes, run_cached, zeros_for
 from .forward import Block, Network, SideInput
-from .targets import Targets, targets_of, top_k_targets
+from .prefill import CHUNK, PromptRows, chunk_targets, prefill_layer
+from .targets import Targets, targets_of
 
-# Prompts are read this many tokens at a time, so that one compiled function serves all lengths.
-PROMPT_CHUNK = 64
 # How many tokens each slot decodes before the host looks at them.
 STEPS = 16
 # The most layers that one compiled function decodes, which bounds the time to compile it. A GPU decodes a small layer
@@ -49,10 +48,7 @@ class Decoded(NamedTuple):
     targets: Targets
 
 
-@compiled(static_argnames=("shape", "dtype"), keep_unused=True)
-def zero_rows(rows: Int[Array, " rows"], *, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
-    """Zeros of this shape for each of `rows`, split over the devices as those are."""
-    return jnp.broadcast_to(jnp.zeros_like(rows, dtype).reshape(-1, *[1] * len(shape)), (len(rows), *shape))
+zero_rows = compiled(static_argnames=("shape", "dtype"), keep_unused=True)(zeros_for)
 
 
 @compiled(donate_argnames="caches")
@@ -60,31 +56,19 @@ def run_stage(
     blocks: Sequence[Block],
     hidden: Array,
     side_inputs: Sequence[SideInput],
-    first: Int[Array, " rows"],
-    count: Int[Array, " rows"],
+    positions: Int[Array, " slots"],
     caches: Sequence[Cache],
     shared: dict[int, Cache],
 ) -> tuple[Array, list[Cache]]:
-    """Runs consecutive layers on new tokens. `shared` has the caches of earlier layers that these reuse."""
+    """Runs consecutive layers on a token in each slot. `shared` has the earlier layers' caches that these reuse."""
     shared, updated = dict(shared), []
     for block, side_input, own in zip(blocks, side_inputs, caches, strict=True):
         source = own if block.shares_from is None else shared[block.shares_from]
-        hidden, cache = run_cached(block, hidden, side_input, Span(first, count), source)
+        hidden, cache = run_cached(block, hidden, side_input, Span(positions, jnp.ones_like(positions)), source)
         updated.append(cache if block.shares_from is None else None)
         if block.shared_as is not None:
             shared[block.shared_as] = cache
     return hidden, updated
-
-
-@compiled(static_argnames="sharding", donate_argnames="cache")
-def fill_slots(cache: Cache, rows: Cache, slots: Int[Array, " rows"], *, sharding: jax.NamedSharding) -> Cache:
-    """Each device copies its `rows` into its own `slots`. A row whose slot does not exist is dropped."""
-
-    @partial(jax.shard_map, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec)
-    def fill(cache: Cache, rows: Cache, slots: Array) -> Any:
-        return jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), cache, rows)
-
-    return cast(Cache, fill(cache, rows, slots))
 
 
 @compiled()
@@ -130,8 +114,7 @@ def decode_loop(
     def step(state: tuple[list[Cache], Cursor], _: None) -> tuple[tuple[list[Cache], Cursor], Decoded]:
         caches, cursor = state
         hidden, sides = embed_latest.jitted(embeddings, cursor)
-        ones = jnp.ones_like(cursor.positions)
-        hidden, caches = run_stage.jitted(blocks[:-1], hidden, sides[:-1], cursor.positions, ones, caches, {})
+        hidden, caches = run_stage.jitted(blocks[:-1], hidden, sides[:-1], cursor.positions, caches, {})
         cursor, decoded = sample.jitted(embeddings, blocks[-1], hidden, cursor, random, top_k=top_k, capacity=capacity)
         return (caches, cursor), decoded
 
@@ -145,7 +128,7 @@ def stage_size(network: Network) -> int:
     gathers_weights = min(axis_size(sharding, axis) for axis in (LogicalAxis.BATCH, LogicalAxis.MATRIX)) > 1
     if gathers_weights or not network.is_resident:
         return 1
-    most = _STAGE_LAYERS["cpu" if sharding.mesh.devices.flat[0].platform == "cpu" else "gpu"]
+    most = _STAGE_LAYERS["cpu" if is_cpu(sharding.mesh.devices.flat[0]) else "gpu"]
 
     def cost(size: int) -> tuple[int, int]:
         """First the layers to compile beyond `most`, and then the calls in a step."""
@@ -161,7 +144,7 @@ def slot_bytes(network: Network, tokens: int) -> int:
 
 
 def _capacity(tokens: int) -> int:
-    return tokens + -tokens % PROMPT_CHUNK
+    return tokens + -tokens % CHUNK
 
 
 class Slots:
@@ -170,26 +153,21 @@ class Slots:
     def __init__(self, network: Network, count: int, tokens: int, top_k: int) -> None:
         self._network, self._capacity, self._top_k = network, _capacity(tokens), top_k
         self._stage_size, self._layers = stage_size(network), len(network.blocks) - 1
-        self._shapes = cache_shapes(network, self._capacity)
-        self._caches = self._new_caches(count)
-
-    def _new_caches(self, rows: int) -> list[Cache]:
-        like = self._put(np.zeros(rows, np.int32))
-        return list(jax.tree.map(lambda one: zero_rows(like, shape=one.shape, dtype=one.dtype), self._shapes))
+        rows, shapes = self._put(np.zeros(count, np.int32)), cache_shapes(network, self._capacity)
+        self._caches: list[Cache] = jax.tree.map(lambda one: zero_rows(rows, one.shape, one.dtype), shapes)
 
     def _put(self, array: np.ndarray) -> Array:
         return put_batch(self._network.sharding, array, len(array))
 
-    def _run_layers(
-        self, hidden: Array, sides: Sequence[SideInput], span: Span, caches: list[Cache], stage_size: int
-    ) -> Array:
-        """Runs all layers, `stage_size` in a call, and replaces the items of `caches`."""
-        for first in range(0, self._layers, stage_size):
-            stage = slice(first, min(first + stage_size, self._layers))
+    def _run_layers(self, hidden: Array, sides: Sequence[SideInput], positions: Array) -> Array:
+        """Runs all layers on one token in each slot, a stage in a call."""
+        caches = self._caches
+        for first in range(0, self._layers, self._stage_size):
+            stage = slice(first, min(first + self._stage_size, self._layers))
             blocks = [self._network.blocks[index] for index in range(stage.start, stage.stop)]
             sources = {block.shares_from for block in blocks}
             shared = {index: caches[index] for index in sources if index is not None and index < first}
-            hidden, caches[stage] = run_stage(blocks, hidden, sides[stage], *span, caches[stage], shared)
+            hidden, caches[stage] = run_stage(blocks, hidden, sides[stage], positions, caches[stage], shared)
         return hidden
 
     def prefill(self, prompts: Sequence[np.ndarray], slots: np.ndarray, with_targets: bool) -> Targets | None:
@@ -198,21 +176,20 @@ class Slots:
         The rows are split evenly over the devices, and `slots` numbers each device's own from zero.
         """
         network, lengths = self._network, np.array([len(prompt) for prompt in prompts], np.int32)
-        width = _capacity(max(1, int(lengths.max())))
-        tokens = np.stack([np.pad(prompt, (0, width - len(prompt))) for prompt in prompts])
-        caches, chunks = self._new_caches(len(prompts)), []
-        for first in range(0, width, PROMPT_CHUNK):
-            span = Span(self._put(np.full_like(lengths, first)), self._put((lengths - first).clip(0, PROMPT_CHUNK)))
-            inputs, sides = forward.embed_tokens(network.embeddings, self._put(tokens[:, first : first + PROMPT_CHUNK]))
-            hidden = self._run_layers(inputs.hidden, sides, span, caches, 1)
-            if with_targets:
-                hidden = forward.run_block(network.blocks[self._layers], forward.Activations(hidden, {}), None).hidden
-                chunks.append(top_k_targets(network.embeddings, hidden, top_k=self._top_k))
-        places, sharding = self._put(slots), network.sharding.resolve_sharding([LogicalAxis.BATCH])
-        for index, rows in enumerate(caches):
-            if rows is not None:
-                self._caches[index] = fill_slots(self._caches[index], rows, places, sharding=sharding)
-        return _join(to_host(chunks)) if with_targets else None
+        tokens = np.stack([np.pad(prompt, (0, self._capacity - len(prompt))) for prompt in prompts])
+        rows = PromptRows(self._put(lengths), self._put(slots))
+        (hidden, _), sides = forward.embed_tokens(network.embeddings, self._put(tokens))
+        shared: dict[int | None, Cache] = {None: None}
+        for index in range(self._layers):
+            block = network.blocks[index]
+            hidden, self._caches[index], shared[index] = prefill_layer(
+                block, hidden, sides[index], rows, self._caches[index], shared[block.shares_from]
+            )
+        if not with_targets:
+            return None
+        targets_at = partial(chunk_targets, network.embeddings, network.blocks[self._layers], hidden, top_k=self._top_k)
+        firsts = range(0, max(1, int(lengths.max())), CHUNK)
+        return _join([to_host(targets_at(put_replicated(network.sharding, np.array(at, np.int32)))) for at in firsts])
 
     def decode(self, tokens: np.ndarray, positions: np.ndarray, keys: np.ndarray, temperature: float) -> Decoded:
         """Decodes `STEPS` tokens in each slot after its latest. The host waits only once, at the end."""
@@ -223,10 +200,10 @@ class Slots:
             blocks = [network.blocks[index] for index in range(self._layers + 1)]
             self._caches, decoded = decode_loop(network.embeddings, blocks, self._caches, cursor, random, **sizes)
             return to_host(decoded)
-        ones, steps = self._put(np.ones_like(positions)), []
+        steps = []
         for _ in range(1 if current_rehearsal() else STEPS):
             hidden, sides = embed_latest(network.embeddings, cursor)
-            hidden = self._run_layers(hidden, sides, Span(cursor.positions, ones), self._caches, self._stage_size)
+            hidden = self._run_layers(hidden, sides, cursor.positions)
             cursor, decoded = sample(network.embeddings, network.blocks[self._layers], hidden, cursor, random, **sizes)
             steps.append(decoded)
         return _join(to_host(steps))

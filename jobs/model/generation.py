@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from lalamo.utils.sharding import LogicalAxis
 
-from ..runtime.mesh import axis_size, batch_rows
+from ..runtime.mesh import axis_size, batch_rows, is_cpu
 from .decoding import Slots, slot_bytes
 from .forward import Network
 from .targets import Targets, teacher_targets, top_k_targets
@@ -54,7 +54,7 @@ class Answer:
 
 def useful_slots(network: Network, memory_bytes: int | None) -> int:
     """The most answers that are worth generating at once, over all devices."""
-    is_plain_cpu = memory_bytes is None and network.sharding.mesh.devices.flat[0].platform == "cpu"
+    is_plain_cpu = memory_bytes is None and is_cpu(network.sharding.mesh.devices.flat[0])
     return (_CPU_SLOTS if is_plain_cpu else _CARD_SLOTS) * axis_size(network.sharding, LogicalAxis.BATCH)
 
 

@@ -52,8 +52,8 @@ def test_model_steps(model):
             )
         cache = [KeysAndValues(*[shape(4, 2, 256, 16, dtype=jnp.float32)] * 2)]
         hidden = shape(4, 1, 64, dtype=jnp.float32)
-        cache = outputs(decoding.run_stage, [block], hidden, [None], row, row, cache, {})[1]
-        assert outputs(decoding.run_stage, [block], hidden, [None], row, row, cache, {})[1] == cache
+        cache = outputs(decoding.run_stage, [block], hidden, [None], row, cache, {})[1]
+        assert outputs(decoding.run_stage, [block], hidden, [None], row, cache, {})[1] == cache
         assert (
             outputs(scoring.sum_scores, embeddings, embeddings, [activations.hidden] * 2, tokens, row, row).kl.shape
             == ()
@@ -105,6 +105,6 @@ def test_layers_of_one_kind_compile_once(run_lane, imported, quantized, dataset,
         run_lane("yaqa.calibrate", model=imported, samples=12, tokens=96)
         run_lane("qad.train", model=quantized, data=dataset, steps=3)
     compiled = Counter(re.findall(r"Finished XLA compilation of jit\((\w+)\)", caplog.text))
-    names = "sketch_block", "run_stage", "add_gradients", "update_block", "loss_and_gradient"
+    names = "sketch_block", "prefill_layer", "add_gradients", "update_block", "loss_and_gradient"
     # The last norm is a block too.
     assert [compiled[name] for name in names] == [1, 1, 2, 2, 1]

@@ -66,10 +66,12 @@ def zeros_for(rows: Int[Array, " rows"], shape: tuple[int, ...], dtype: jnp.dtyp
     return jnp.broadcast_to(jnp.zeros_like(rows, dtype).reshape(-1, *[1] * len(shape)), (len(rows), *shape))
 
 
+@jax.jit
 def run_cached(block: Block, hidden: Array, side_input: SideInput, span: Span, cache: Cache) -> tuple[Array, Cache]:
     """Runs a layer on new tokens, and returns its output and `cache` with those tokens added.
 
     A layer that reuses another's keys and values is given that layer's cache, to which they were added already.
+    It is jitted so that a function of many equal layers traces only one.
     """
     assert isinstance(block.module, TransformerLayer)
     tokens = hidden.shape[1]
@@ -162,10 +164,12 @@ def _attend_fused(mixer: Attention, first: Array, queries: Array, keys: Array, v
     """One token's attention through cuDNN, which reads only as much of the cache as the row has filled."""
     # Each group is a sequence with one head, and its query heads are that sequence's tokens.
     groups, _, channels = keys.shape
+    lengths = jnp.full(groups, first + 1)
     return cudnn_attention(
         queries.reshape(groups, -1, 1, channels),
         keys[:, :, None],
         values[:, :, None],
         scale=mixer.config.scale,
-        key_value_seq_lengths=jnp.full(groups, first + 1),
+        query_seq_lengths=0 * lengths + queries.shape[1] // groups,
+        key_value_seq_lengths=lengths,
     ).reshape(queries.shape)

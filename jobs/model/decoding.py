@@ -154,7 +154,7 @@ class Slots:
         self._network, self._capacity, self._top_k = network, _capacity(tokens), top_k
         self._stage_size, self._layers = stage_size(network), len(network.blocks) - 1
         rows, shapes = self._put(np.zeros(count, np.int32)), cache_shapes(network, self._capacity)
-        self._caches: list[Cache] = jax.tree.map(lambda one: zero_rows(rows, one.shape, one.dtype), shapes)
+        self._caches: list[Cache] = jax.tree.map(lambda one: zero_rows(rows, shape=one.shape, dtype=one.dtype), shapes)
 
     def _put(self, array: np.ndarray) -> Array:
         return put_batch(self._network.sharding, array, len(array))

@@ -3,7 +3,7 @@
 The caches have a fixed number of rows, called slots. Each device holds an equal share of them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -22,8 +22,10 @@ from .forward import Block, Network, SideInput
 from .prefill import CHUNK, PromptRows, chunk_targets, prefill_layer
 from .targets import Targets, targets_of
 
-# How many tokens each slot decodes before the host looks at them.
-STEPS = 16
+# How many tokens each slot decodes in a round. The host looks at one round's tokens while the next is decoded.
+STEPS = 8
+# In place of a slot's latest token: the one that it sampled last, which the host has not seen yet.
+LAST_SAMPLED = -1
 # The most layers that one compiled function decodes, which bounds the time to compile it. A GPU decodes a small layer
 # in less time than a call takes, and a CPU does not.
 _STAGE_LAYERS = {"cpu": 2, "gpu": 16}
@@ -72,8 +74,9 @@ def run_stage(
 
 
 @compiled()
-def embed_latest(embeddings: Decoder, cursor: Cursor) -> tuple[Array, tuple[SideInput, ...]]:
-    activations, side_inputs = forward.embed_tokens.jitted(embeddings, cursor.tokens[:, None])
+def embed_latest(embeddings: Decoder, cursor: Cursor, last_sampled: Array) -> tuple[Array, tuple[SideInput, ...]]:
+    tokens = jnp.where(cursor.tokens == LAST_SAMPLED, last_sampled, cursor.tokens)
+    activations, side_inputs = forward.embed_tokens.jitted(embeddings, tokens[:, None])
     return activations.hidden, side_inputs
 
 
@@ -104,22 +107,23 @@ def decode_loop(
     blocks: Sequence[Block],
     caches: list[Cache],
     cursor: Cursor,
+    last_sampled: Int[Array, " slots"],
     random: Randomness,
     *,
     top_k: int,
     capacity: int,
-) -> tuple[list[Cache], Decoded]:
+) -> tuple[list[Cache], Cursor, Decoded]:
     """Decodes `STEPS` tokens in each slot, with the whole model as one stage."""
 
     def step(state: tuple[list[Cache], Cursor], _: None) -> tuple[tuple[list[Cache], Cursor], Decoded]:
         caches, cursor = state
-        hidden, sides = embed_latest.jitted(embeddings, cursor)
+        hidden, sides = embed_latest.jitted(embeddings, cursor, last_sampled)
         hidden, caches = run_stage.jitted(blocks[:-1], hidden, sides[:-1], cursor.positions, caches, {})
         cursor, decoded = sample.jitted(embeddings, blocks[-1], hidden, cursor, random, top_k=top_k, capacity=capacity)
         return (caches, cursor), decoded
 
-    (caches, _), decoded = jax.lax.scan(step, (caches, cursor), length=STEPS)
-    return caches, jax.tree.map(lambda array: array[:, :, 0].swapaxes(0, 1), decoded)
+    (caches, cursor), decoded = jax.lax.scan(step, (caches, cursor), length=STEPS)
+    return caches, cursor, jax.tree.map(lambda array: array[:, :, 0].swapaxes(0, 1), decoded)
 
 
 def stage_size(network: Network) -> int:
@@ -153,8 +157,11 @@ class Slots:
     def __init__(self, network: Network, count: int, tokens: int, top_k: int) -> None:
         self._network, self._capacity, self._top_k = network, _capacity(tokens), top_k
         self._stage_size, self._layers = stage_size(network), len(network.blocks) - 1
+        # Indexed once, because a streamed network takes its last block as the start of a backward pass.
+        self._norm = network.blocks[self._layers]
         rows, shapes = self._put(np.zeros(count, np.int32)), cache_shapes(network, self._capacity)
         self._caches: list[Cache] = jax.tree.map(lambda one: zero_rows(rows, shape=one.shape, dtype=one.dtype), shapes)
+        self._last_sampled = rows
 
     def _put(self, array: np.ndarray) -> Array:
         return put_batch(self._network.sharding, array, len(array))
@@ -187,26 +194,31 @@ class Slots:
             )
         if not with_targets:
             return None
-        targets_at = partial(chunk_targets, network.embeddings, network.blocks[self._layers], hidden, top_k=self._top_k)
+        targets_at = partial(chunk_targets, network.embeddings, self._norm, hidden, top_k=self._top_k)
         firsts = range(0, max(1, int(lengths.max())), CHUNK)
         return _join([to_host(targets_at(put_replicated(network.sharding, np.array(at, np.int32)))) for at in firsts])
 
-    def decode(self, tokens: np.ndarray, positions: np.ndarray, keys: np.ndarray, temperature: float) -> Decoded:
-        """Decodes `STEPS` tokens in each slot after its latest. The host waits only once, at the end."""
+    def decode(
+        self, tokens: np.ndarray, positions: np.ndarray, keys: np.ndarray, temperature: float
+    ) -> Callable[[], Decoded]:
+        """Starts a round of `STEPS` tokens in each slot after its latest, and returns a function that waits for it."""
         network, sizes = self._network, {"top_k": self._top_k, "capacity": self._capacity}
         cursor = Cursor(self._put(tokens), self._put(positions))
         random = Randomness(self._put(keys), put_replicated(network.sharding, np.array(temperature, np.float32)))
         if self._stage_size == self._layers and network.is_resident:
-            blocks = [network.blocks[index] for index in range(self._layers + 1)]
-            self._caches, decoded = decode_loop(network.embeddings, blocks, self._caches, cursor, random, **sizes)
-            return to_host(decoded)
-        steps = []
-        for _ in range(1 if current_rehearsal() else STEPS):
-            hidden, sides = embed_latest(network.embeddings, cursor)
-            hidden = self._run_layers(hidden, sides, cursor.positions)
-            cursor, decoded = sample(network.embeddings, network.blocks[self._layers], hidden, cursor, random, **sizes)
-            steps.append(decoded)
-        return _join(to_host(steps))
+            self._caches, cursor, decoded = decode_loop(
+                network.embeddings, network.blocks, self._caches, cursor, self._last_sampled, random, **sizes
+            )
+            parts = [decoded]
+        else:
+            parts = []
+            for _ in range(1 if current_rehearsal() else STEPS):
+                hidden, sides = embed_latest(network.embeddings, cursor, self._last_sampled)
+                hidden = self._run_layers(hidden, sides, cursor.positions)
+                cursor, decoded = sample(network.embeddings, self._norm, hidden, cursor, random, **sizes)
+                parts.append(decoded)
+        self._last_sampled = cursor.tokens
+        return lambda: _join(to_host(parts))
 
 
 def _join[Tree](parts: list[Tree]) -> Tree:

@@ -12,7 +12,7 @@ import numpy as np
 from lalamo.utils.sharding import LogicalAxis
 
 from ..runtime.mesh import axis_size, batch_rows, is_cpu
-from .decoding import Slots, slot_bytes
+from .decoding import LAST_SAMPLED, STEPS, Decoded, Slots, slot_bytes
 from .forward import Network
 from .targets import Targets, teacher_targets, top_k_targets
 
@@ -47,9 +47,18 @@ class Answer:
     sample: int
     tokens: list[int]
     key: np.ndarray
+    # The length that it will have after the rounds that have been started, unless it stops.
+    planned: int
     # Runs of consecutive positions, without a batch axis. Together they cover every token but the last.
     targets: list[Targets] = field(default_factory=list)
     is_finished: bool = False
+
+
+class _Round(NamedTuple):
+    """A round of decoding that has been started."""
+
+    by_slot: dict[int, Answer]
+    wait: Callable[[], Decoded]
 
 
 def useful_slots(network: Network, memory_bytes: int | None) -> int:
@@ -100,12 +109,17 @@ class Rollouts:
         # By device and then by slot, the answer that is being generated there.
         running: list[list[Answer | None]] = [[None] * (count // devices) for _ in range(devices)]
         unstarted, started = map(self._begin, prompts), deque[Answer]()
+        current: _Round | None = None
         while True:
             while admitted := self._admit(slots, running, islice(unstarted, MOST_WAITING * count - len(started))):
                 started += admitted
             if not started:
                 return
-            self._advance(slots, running)
+            previous, current = current, self._start_round(slots, running)
+            if previous:
+                self._finish_round(previous)
+            for device in running:
+                device[:] = [answer if answer and self._needs_slot(answer) else None for answer in device]
             on_progress(len(started[0].tokens))
             while started and started[0].is_finished:
                 yield started.popleft()
@@ -119,7 +133,7 @@ class Rollouts:
 
     def _begin(self, prompt: Prompt) -> Answer:
         key = np.random.SeedSequence([self.sampling.seed, prompt.sample]).generate_state(2)
-        return Answer(prompt.sample, prompt.tokens.tolist(), key)
+        return Answer(prompt.sample, prompt.tokens.tolist(), key, len(prompt.tokens))
 
     def _admit(self, slots: Slots, running: list[list[Answer | None]], unstarted: Iterator[Answer]) -> list[Answer]:
         """Reads the next prompts into free slots, in one pass, once there are enough free slots to be worth a pass."""
@@ -143,26 +157,35 @@ class Rollouts:
                 answer.targets.append(_run_of(targets, device * rows + row, len(answer.tokens) - 1))
         return admitted
 
-    def _advance(self, slots: Slots, running: list[list[Answer | None]]) -> None:
-        """Decodes a few more tokens of each answer, and frees the slots of those that end."""
+    def _needs_slot(self, answer: Answer) -> bool:
+        return not answer.is_finished and answer.planned < self.tokens
+
+    def _start_round(self, slots: Slots, running: list[list[Answer | None]]) -> _Round | None:
+        """Starts decoding a few more tokens of each answer that has a slot, if there is one."""
         answers = [answer for device in running for answer in device]
-        busy = {slot: answer for slot, answer in enumerate(answers) if answer is not None}
+        if not (by_slot := {slot: answer for slot, answer in enumerate(answers) if answer is not None}):
+            return None
         latest, positions = np.zeros((2, len(answers)), np.int32)
         keys = np.zeros((len(answers), 2), np.uint32)
-        for slot, answer in busy.items():
-            latest[slot], positions[slot], keys[slot] = answer.tokens[-1], len(answer.tokens) - 1, answer.key
-        decoded = slots.decode(latest, positions, keys, self.sampling.temperature)
+        for slot, answer in by_slot.items():
+            latest[slot] = answer.tokens[-1] if answer.planned == len(answer.tokens) else LAST_SAMPLED
+            positions[slot], keys[slot] = answer.planned - 1, answer.key
+            answer.planned += STEPS
+        return _Round(by_slot, slots.decode(latest, positions, keys, self.sampling.temperature))
+
+    def _finish_round(self, started: _Round) -> None:
+        """Waits for a round, and adds its tokens to the answers that did not end in an earlier one."""
+        decoded = started.wait()
         stops, sampled = np.isin(decoded.tokens, self.stop_ids).tolist(), decoded.tokens.tolist()
-        for slot, answer in busy.items():
+        for slot, answer in started.by_slot.items():
+            if answer.is_finished:
+                continue
             until_stop = stops[slot].index(True) + 1 if any(stops[slot]) else len(sampled[slot])
             kept = min(until_stop, self.tokens - len(answer.tokens))
             answer.tokens += sampled[slot][:kept]
             if self.with_targets:
                 answer.targets.append(_run_of(decoded.targets, slot, kept))
-            if any(stops[slot]) or len(answer.tokens) == self.tokens:
-                answer.is_finished = True
-                device, place = divmod(slot, len(running[0]))
-                running[device][place] = None
+            answer.is_finished = any(stops[slot]) or len(answer.tokens) == self.tokens
 
 
 def _run_of(targets: Targets, row: int, positions: int) -> Targets:

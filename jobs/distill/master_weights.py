@@ -15,7 +15,6 @@ from jaxtyping import Array, Float, UInt32
 from ..formats import ROTATION_BLOCK, NumberFormat
 from ..quant.grid import Rounded
 from ..quant.rotation import Signs, unrotate
-from ..runtime.compiled import compiled
 
 # The share of its rounding interval over which a master weight starts. It is below 1 so that gradient noise alone
 # changes no code at first.
@@ -66,7 +65,6 @@ def _dropped_bits(format: NumberFormat) -> int:
     return jnp.finfo(jnp.float32).nmant - jnp.finfo(format.scale_dtype).nmant
 
 
-@compiled(static_argnames=("format", "rates"))
 def initial_master(
     rounded: Rounded, signs: Signs, seed: Array, *, format: NumberFormat, rates: Rates
 ) -> tuple[MasterMatrix, FrozenMatrix]:

@@ -1,47 +1,58 @@
 """The first phase of QAD: each matrix in turn is fitted to make up for the errors before it, and is rounded again."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
 from launcher.lane import Context, LaneError
 
 from ..data.dataset import Split
-from ..model.forward import Activations, Block
+from ..model.forward import Block, Network
 from ..model.halves import adds_to_hidden, split_layer
-from ..model.layers import LayerPath, layer_name, linear_layers, stored_weights
+from ..model.layers import LayerPath, linear_layers, stored_weights
 from ..model.loading import AnyModel, abstract_decoder
 from ..model.placement import on_devices
 from ..model.sequences import batches
-from ..outputs.files import UNFINISHED, save_arrays
-from ..quant.batching import Formats, batch_size_for, load_rounded, require_finite, stack_experts
-from ..quant.grid import Rounded
-from ..quant.packing import Quantized, rotation_signs, stored_signs
-from ..quant.quantizer import Matrix, Method, quantize_batch, working_bytes
+from ..outputs.files import UNFINISHED
+from ..quant.batching import rounding_flops
+from ..quant.packing import Packed
+from ..quant.quantizer import Method
 from ..runtime.checkpoint import stoppable
-from ..runtime.compiled import current_rehearsal
-from ..runtime.mesh import batch_rows, on_device, put, to_host
+from ..runtime.compiled import current_rehearsal, size_bytes
+from ..runtime.mesh import batch_rows, put, put_batch, put_replicated, wait_for
 from ..runtime.nodes import from_first_node
-from ..runtime.spill import Spill
-from ..sketch.fisher import Factors
+from ..runtime.overlap import read_ahead
 from ..sketch.store import Sketch
 from .moments import Moments, add_moments, empty_moments, record_inputs
-from .regression import dequantize, fit_matrix
-from .streams import ActivationStream
-from .updates import with_arrays
+from .refitted import Refitted
+from .regression import dequantize
+from .solving import Problem, Solver
+from .starts import Starts
+from .streams import ActivationStream, Room, Rows
+from .updates import Arrays, with_arrays
+
+# Each model's hidden states may take this share of the device memory that the weights and the solver leave. The rest
+# is for the batch that is being run.
+_STREAM_SHARE = 0.2
+# What refitting costs for each token, with its sums, counted in forward passes of the model.
+_PASSES = 4
 
 
 class _Half(NamedTuple):
-    """The mixer or the MLP of one layer, in both models."""
+    """The mixer or the MLP of one layer."""
 
     layer: int
-    teacher: Block
-    student: Block
+    # Its place in what `split_layer` returns.
+    part: int
     # The matrices to refit in it, in the order in which the model runs them.
     paths: list[LayerPath]
+    # Equal for halves that run the same compiled functions.
+    kind: Hashable
 
 
 def _in_layer(path: LayerPath) -> LayerPath:
@@ -49,146 +60,166 @@ def _in_layer(path: LayerPath) -> LayerPath:
     return path[3:]
 
 
+def _with_matrices(block: Block, matrices: Arrays) -> Block:
+    return with_arrays(block, {(*_in_layer(path), ".weights"): array for path, array in matrices.items()})
+
+
 class Refitter:
-    """Refits the matrices that `formats` names. Only those of half a layer are on the devices at a time."""
+    """Refits the matrices in `starts`. The devices hold those of one half of a layer, and the teacher's of the next."""
 
     def __init__(
-        self, model: AnyModel, original: AnyModel, formats: Formats, sketch: Sketch, method: Method, context: Context
+        self, student: Network, original: AnyModel, starts: Starts, sketch: Sketch, method: Method, context: Context
     ) -> None:
-        if original.decoder.config != model.decoder.config:
+        """`student` is on the devices, without those matrices."""
+        if original.decoder.config != student.embeddings.config:
             message = "the student has other layers than this model. Give the one it was made from."
             raise LaneError(message, key="original")
-        self._formats, self._sketch, self._method, self._context = formats, sketch, method, context
-        self._networks = on_devices(original, context, without=formats), on_devices(model, context, without=formats)
-        self._originals, sharding = linear_layers(original.decoder), self._networks[0].sharding
-        # The shape, dtype and sharding that each matrix has on the devices.
-        self._slots: dict[LayerPath, Any] = linear_layers(abstract_decoder(model.decoder.config, sharding))
-        # Each matrix keeps its rotation. In a rehearsal the student is a placeholder, which has none.
-        self._signs = {
-            path: stored_signs(matrix) or rotation_signs(*matrix.shape[-2:], hadamard=formats[path].hadamard)
-            for path, matrix in linear_layers(model.decoder).items()
-            if path in formats
-        }
-        self._device = (rehearsal.devices if (rehearsal := current_rehearsal()) else jax.local_devices())[0]
-        self._folder = context.output / UNFINISHED
+        self._original, self._starts, self._context = original, starts, context
+        self._solver, self._matrices = Solver(starts, sketch, method, context), linear_layers(original.decoder)
+        self._networks = on_devices(original, context, without=starts), student
+        abstract = abstract_decoder(original.decoder.config, student.sharding)
+        # Each matrix's `weights` has the shape, dtype and sharding that it has on the devices.
+        self._slots: dict[LayerPath, Any] = linear_layers(abstract)
+        self._halves = list(self._halves_of(Network.of(abstract)))
 
-    def run(self, fitted: Split, held_out: Split, batch_size: int) -> dict[LayerPath, Quantized]:
-        """Refits on the `fitted` rows, and checks each change on the `held_out` ones.
+    def run(self, fitted: Split, held_out: Split, batch_size: int, done: Refitted) -> None:
+        """Refits on the `fitted` rows, checks each change on the `held_out` ones, and adds the results to `done`.
 
-        Matrices that an earlier attempt finished are loaded, and are only run, to recompute the activations after them.
+        Matrices that are in it already are only run, to recompute the activations after them.
         """
-        self._folder.mkdir(parents=True, exist_ok=True)
-        done = {path: load_rounded(file) for path in self._formats if (file := self._file(path)).exists()}
-        if len(done) < len(self._formats):
-            if done:
-                print(f"resuming after {len(done)} refitted matrices")
-            self._begin(fitted, held_out, batch_size)
-            sizes = {path: int(np.prod(self._slots[path].shape)) for path in self._formats}
-            with stoppable(self._context) as stop_if_requested:
-                for half in self._halves():
-                    self._context.progress("refitting", sum(map(sizes.__getitem__, done)), sum(sizes.values()))
-                    if len(done) < len(sizes):
-                        self._refit(half, done)
-                    stop_if_requested()
-        return {path: Quantized(done[path], self._signs[path], format) for path, format in self._formats.items()}
-
-    def rehearse(self, fitted: Split, held_out: Split, batch_size: int) -> None:
-        """Refits only the matrices that take the most memory, as each costs as much to compile as a whole layer."""
+        if done.matrices:
+            print(f"resuming after {len(done.matrices)} refitted matrices")
+        (self._context.output / UNFINISHED).mkdir(parents=True, exist_ok=True)
         self._begin(fitted, held_out, batch_size)
-        measures = self._rounding_bytes, lambda path: self._slots[path].shape[-1]
-        largest = {max(self._formats, key=measure) for measure in measures}
-        for half in self._halves():
-            self._refit(half, {}, only=largest)
+        sizes = {path: math.prod(self._slots[path].shape) for path in self._starts}
+        with stoppable(self._context) as stop_if_requested:
+            self._context.progress("refitting", 0, sum(sizes.values()))
+            for _ in self._refit(self._halves, done.matrices):
+                done.save_if_due()
+                stop_if_requested(done.save)
+                self._context.progress("refitting", sum(map(sizes.__getitem__, done.matrices)), sum(sizes.values()))
+                if done.is_complete:
+                    break
 
-    def _rounding_bytes(self, path: LayerPath) -> int:
-        has_output_factor = self._sketch.get(path, Factors(None)).output is not None
-        return working_bytes(*self._slots[path].shape[-2:], has_output_factor=has_output_factor)
+    def rehearse(self, fitted: Split, held_out: Split, batch_size: int) -> dict[str, float]:
+        """Refits one half of each kind. Returns what the whole refit needs, as `Rehearsal.needs` takes it."""
+        self._begin(fitted, held_out, batch_size)
+        first_of_kind: dict[Hashable, _Half] = {}
+        for half in self._halves:
+            first_of_kind.setdefault(half.kind, half)
+        for _ in self._refit([*first_of_kind.values()], {}):
+            pass
+        tokens = (len(fitted[1]) + len(held_out[1])) * self._batches[0].tokens.shape[1]
+        flops = _PASSES * 2.0 * tokens * sum(math.prod(slot.shape) for slot in self._slots.values())
+        for path in self._starts:
+            *experts, rows, columns = self._slots[path].shape
+            flops += math.prod(experts) * rounding_flops(rows, columns, (1, self._solver.blocks(path)))
+        return {
+            "flops": flops,
+            "host_bytes": max(size_bytes(self._solver.outline(path)) for path in self._starts),
+            # The teacher's hidden states, the student's, and the next ones of either.
+            "disk_bytes": 3 * self._teacher.disk_bytes,
+        }
 
-    def _file(self, path: LayerPath) -> Path:
-        return self._folder / f"refitted.{layer_name(path)}.safetensors"
+    def _halves_of(self, network: Network) -> Iterator[_Half]:
+        shared = 0
+        for layer, block in enumerate(network.blocks[:-1]):
+            for part, half in enumerate(split_layer(block)):
+                paths = [(*network.block_path(layer), *path) for path in linear_layers(half.module)]
+                paths = [path for path in paths if path in self._starts]
+                arrays, structure = jax.tree.flatten((half, list(map(self._solver.outline, paths))))
+                formats = [(_in_layer(path), self._starts[path].format) for path in paths]
+                yield _Half(layer, part, paths, (shared, structure, *formats, *(array.shape for array in arrays)))
+                shared += half.shared_as is not None
+
+    def _stream_bytes(self) -> int:
+        """How much of each device's memory one model's hidden states may take. A CPU's is not known, so none."""
+        if self._context.memory_bytes is None:
+            return 0
+
+        def solver_bytes(path: LayerPath) -> int:
+            *experts, _, columns = self._slots[path].shape
+            moments = 2 * 2 * 4 * math.prod(experts) * columns**2
+            return moments + 2 * self._solver.working_bytes(path)
+
+        halves = max(size_bytes([self._slots[path] for path in half.paths]) for half in self._halves)
+        weights = size_bytes([network.embeddings for network in self._networks]) + 3 * halves
+        return int(_STREAM_SHARE * (self._context.memory_bytes - weights - max(map(solver_bytes, self._starts))))
 
     def _begin(self, fitted: Split, held_out: Split, batch_size: int) -> None:
         """Embeds all rows for both models. In each stream the fitted batches come first, and then the held-out ones."""
-        size = batch_rows(self._networks[0].sharding, batch_size)
+        sharding = self._networks[0].sharding
+        size = batch_rows(sharding, batch_size)
         first, second = ([(dataset, batch) for batch in batches(rows, size)] for dataset, rows in (fitted, held_out))
+        room = Room(self._stream_bytes(), self._context.output / UNFINISHED, len(first) + len(second))
+        if current_rehearsal():
+            # Three batches are as many as a stream on disk has on the devices.
+            first, second = first[:2], second[:1]
         self._fitted_batches = len(first)
-        self._teacher = ActivationStream(self._networks[0], first + second, size, self._folder)
-        self._student = ActivationStream(self._networks[1], first + second, size, self._folder)
+        self._batches = [
+            Rows(*(put_batch(sharding, array, size) for array in (sequences.tokens, sequences.lengths)))
+            for sequences in (dataset.sequences(rows) for dataset, rows in first + second)
+        ]
+        self._teacher, self._student = (ActivationStream(network, self._batches, room) for network in self._networks)
 
-    def _halves(self) -> Iterator[_Half]:
-        teacher, student = self._networks
-        for layer, blocks in enumerate(zip(teacher.blocks[:-1], student.blocks, strict=False)):
-            for teacher_half, student_half in zip(*map(split_layer, blocks), strict=True):
-                paths = [(*teacher.block_path(layer), *path) for path in linear_layers(teacher_half.module)]
-                yield _Half(layer, teacher_half, student_half, [path for path in paths if path in self._formats])
-
-    def _placed(self, weights: Mapping[LayerPath, np.ndarray]) -> dict[LayerPath, jax.Array]:
-        """Copies dense matrices to the devices, keyed as `with_arrays` takes them."""
-        slots = ((path, self._slots[path].weights) for path in weights)
-        return {(*_in_layer(path), ".weights"): put(weights[path], slot.sharding, slot.dtype) for path, slot in slots}
-
-    def _refit(self, half: _Half, done: dict[LayerPath, Rounded], only: set[LayerPath] | None = None) -> None:
-        """Refits the half's matrices that are not yet in `done`, adds them to it, and advances both streams past it."""
-        weights = {path: stored_weights(self._originals[path]) for path in half.paths}
-        arrays = self._placed(weights)
-        teacher, student, outputs = with_arrays(half.teacher, arrays), with_arrays(half.student, arrays), None
+    def _read_weights(self, half: _Half) -> tuple[Arrays, Arrays]:
+        """The teacher's matrices on the devices: as it runs them, and in a dtype that loses nothing, to fit from."""
+        running, exact = {}, {}
         for path in half.paths:
-            if only is not None and path not in only:
-                continue
+            weights, slot = stored_weights(self._matrices[path]), self._slots[path].weights
+            running[path] = exact[path] = put(weights, slot.sharding, slot.dtype)
+            if slot.dtype not in (weights.dtype, np.float32):
+                exact[path] = put(weights, slot.sharding)
+        return running, exact
+
+    def _dense(self, path: LayerPath, packed: Packed) -> Array:
+        (_, signs, format), slot = self._starts[path], self._slots[path].weights
+        arrays = jax.tree.map(partial(put_replicated, self._networks[1].sharding), (packed, signs))
+        return dequantize(*arrays, bits=format.bits, dtype=slot.dtype, partition=slot.sharding.spec)
+
+    def _refit(self, halves: Sequence[_Half], done: dict[LayerPath, Packed]) -> Iterator[None]:
+        """Refits the matrices that are not yet in `done`, and adds them to it. It yields after each half."""
+        waiting = [path for half in halves for path in half.paths if path not in done]
+        factors, weights = read_ahead(self._solver.read_factors, waiting), read_ahead(self._read_weights, halves)
+        for half in halves:
+            self._refit_half(half, *next(weights), factors, done)
+            yield
+
+    def _refit_half(
+        self, half: _Half, running: Arrays, exact: Arrays, factors: Iterator[Any], done: dict[LayerPath, Packed]
+    ) -> None:
+        """Also advances both streams past the half."""
+        teacher, student = (
+            _with_matrices(split_layer(network.blocks[half.layer])[half.part], running) for network in self._networks
+        )
+        # The teacher's outputs come with the moments of the last matrix, which spares running it again.
+        advances_teacher = bool(half.paths) and half.paths[-1] not in done
+        for path in half.paths:
             if path not in done:
                 fits_hidden = adds_to_hidden(student, _in_layer(path))
-                outputs = Spill[Activations](self._folder) if path == half.paths[-1] else None
-                moments = self._moments(half._replace(teacher=teacher, student=student), path, fits_hidden, outputs)
-                done[path] = from_first_node(self._round(path, weights[path], moments, fits_hidden))
-                if self._context.node.index == 0 and only is None:
-                    save_arrays(self._file(path), done[path]._asdict())
-            with on_device(self._device):
-                values = np.asarray(to_host(dequantize(done[path], self._signs[path])))
-            student = with_arrays(student, self._placed({path: values}))
-        if outputs is None:
+                moments = partial(self._moments, teacher, student, half.layer, _in_layer(path), fits_hidden)
+                packed = self._solver.solve(
+                    path, Problem(exact[path], *moments(advances=path == half.paths[-1])), next(factors), fits_hidden
+                )
+                done[path] = from_first_node(packed)
+            student = _with_matrices(student, {path: self._dense(path, done[path])})
+        if not advances_teacher:
             self._teacher.advance(teacher, half.layer)
-        else:
-            self._teacher.move_to(outputs)
         self._student.advance(student, half.layer)
 
     def _moments(
-        self, half: _Half, path: LayerPath, fits_hidden: bool, spill: Spill[Activations] | None
+        self, teacher: Block, student: Block, layer: int, path: LayerPath, fits_hidden: bool, *, advances: bool
     ) -> list[Moments]:
-        """The moments of the fitted rows and of the held-out rows.
-
-        If `spill` is given, the teacher's outputs are saved there, which spares running the teacher again.
-        """
-        path = _in_layer(path)
-        moments = [empty_moments(half.student, path=path, fits_hidden=fits_hidden) for _ in range(2)]
-        needs_output = fits_hidden or spill is not None
-        streams = zip(self._teacher.inputs(half.layer), self._student.inputs(half.layer), strict=True)
-        for number, ((teacher_inputs, lengths), (student_inputs, _)) in enumerate(streams):
-            teacher = record_inputs(half.teacher, teacher_inputs, path=path, with_output=needs_output)
-            student = record_inputs(half.student, student_inputs, path=path, with_output=fits_hidden)
+        """The moments of the fitted rows and of the held-out rows. With `advances`, the teacher's stream moves on."""
+        moments = [empty_moments(student, path=path, fits_hidden=fits_hidden) for _ in range(2)]
+        streams = self._teacher.inputs(layer, is_last_use=advances), self._student.inputs(layer)
+        for number, (teacher_inputs, student_inputs, rows) in enumerate(zip(*streams, self._batches, strict=True)):
+            wanted = record_inputs(teacher, teacher_inputs, path=path, with_output=fits_hidden or advances)
+            actual = record_inputs(student, student_inputs, path=path, with_output=fits_hidden)
+            # Waiting for the previous batch only now keeps the devices busy, and the host at most one batch ahead.
+            wait_for(moments)
             fold = number >= self._fitted_batches
-            moments[fold] = jax.block_until_ready(add_moments(moments[fold], teacher, student, lengths))
-            if spill is not None and teacher.output is not None:
-                spill.append(teacher.output)
-        return to_host(moments)
-
-    def _round(self, path: LayerPath, weights: np.ndarray, moments: list[Moments], fits_hidden: bool) -> Rounded:
-        """Fits a matrix, or each of its experts, and rounds the result."""
-        experts = weights.shape[:-2]
-        name, factors, members = layer_name(path), self._sketch.get(path, Factors(None)), list(np.ndindex(*experts))
-        if not current_rehearsal():
-            require_finite(name, weights)
-
-        def fit_expert(expert: tuple[int, ...]) -> Matrix:
-            start, (fitted, held_out), sketch = jax.tree.map(lambda array: array[expert], (weights, moments, factors))
-            target, input_factor = fit_matrix(start, fitted, held_out, sketch, fits_hidden=fits_hidden)
-            return Matrix(name, target, sketch._replace(input=input_factor))
-
-        # Halved, since each matrix of a batch is on the device twice: as fitted, and again in the stacked batch.
-        room = self._context.memory_bytes and self._context.memory_bytes // 2
-        size = batch_size_for(len(members), self._rounding_bytes(path), memory_bytes=room)
-        signs, format, parts = self._signs[path], self._formats[path], []
-        with on_device(self._device):
-            for batch in batches(range(len(members)), size):
-                matrices = [fit_expert(members[index]) for index in batch]
-                parts += quantize_batch(matrices, size, signs, format, self._method, self._context.warn)
-        return stack_experts(parts, experts)
+            moments[fold] = add_moments(moments[fold], wanted, actual, rows.lengths)
+            if advances and wanted.output is not None:
+                self._teacher.append(wanted.output)
+        return moments

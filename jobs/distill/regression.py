@@ -1,16 +1,18 @@
 """The compiled functions that fit a matrix to give the teacher's outputs from the student's inputs."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from ..quant.grid import Rounded
+from ..quant.packing import Packed, unpack
 from ..quant.rotation import Signs, unrotate
-from ..runtime.compiled import compiled, compiled_algebra
+from ..runtime.compiled import compiled_algebra
+from ..sketch.blocks import output_diagonal
 from ..sketch.fisher import Factors
-from ..sketch.symmetric import diagonal, from_panels, from_triangle
+from ..sketch.symmetric import from_panels, from_triangle
 from .moments import Moments
 
 # The ridge penalty weighs as much as this many tokens that ask for no change. It is larger when fitting the hidden
@@ -44,7 +46,7 @@ def fit_matrix(
     scales = jnp.diagonal(gram)
     strength = (_HIDDEN_RIDGE_TOKENS if fits_hidden else _RIDGE_TOKENS) / fitted.tokens
     ridge = strength * (scales + _RIDGE_FLOOR * scales.mean())
-    importance = jnp.ones(len(weights)) if sketch.output is None else diagonal(sketch.output)
+    importance = jnp.ones(len(weights)) if sketch.output is None else output_diagonal(sketch.output, len(weights))
     importance /= importance.mean()
     with jax.default_matmul_precision("highest"):
         lower = jnp.linalg.cholesky(gram + jnp.diag(ridge), symmetrize_input=False)
@@ -61,9 +63,12 @@ def fit_matrix(
     return weights, factor + _MOST_DAMPING * shortfall * jnp.eye(len(gram))
 
 
-@compiled()
-def dequantize(rounded: Rounded, signs: Signs) -> Float[Array, "*experts outputs inputs"]:
-    """The dense weights that a quantized matrix stands for, with the rotation undone."""
-    values = rounded.values()
+@compiled_algebra(static_argnames=("bits", "dtype", "partition"))
+def dequantize(
+    packed: Packed, signs: Signs, *, bits: int, dtype: np.dtype, partition: jax.P
+) -> Float[Array, "*experts outputs inputs"]:
+    """The dense weights that a quantized matrix stands for, with the rotation undone, sharded by `partition`."""
+    values = unpack(packed, bits).values()
     with jax.default_matmul_precision("highest"):
-        return unrotate(values.reshape(*values.shape[:-2], -1), signs)
+        weights = unrotate(values.reshape(*values.shape[:-2], -1), signs).astype(dtype)
+    return cast(Array, jax.sharding.reshard(weights, jax.typeof(weights).sharding.update(spec=partition)))

@@ -1,41 +1,85 @@
-"""A model's activations for a whole data set, which move through the model one block at a time and wait on disk."""
+"""A model's activations for a whole data set, which move through the model one block at a time."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from jaxtyping import Array
+import jax
+import numpy as np
+from jaxtyping import Array, Int
 
-from ..data.dataset import Split
 from ..model.forward import Activations, Block, BlockInput, Network, embed_tokens, run_block
-from ..runtime.mesh import put_batch
+from ..runtime.compiled import current_rehearsal, placeholder_array, size_bytes
+from ..runtime.mesh import put_replicated, wait_for
 from ..runtime.spill import Spill
+
+
+class Rows(NamedTuple):
+    """A batch on the devices."""
+
+    tokens: Int[Array, "batch tokens"]
+    lengths: Int[Array, " batch"]
+
+
+class Room(NamedTuple):
+    """Where a stream may keep its activations."""
+
+    # They stay on the devices for as long as they take at most this much of each one's memory.
+    device_bytes: int
+    # Otherwise they wait in a file here.
+    folder: Path
+    # How many batches the data has. A rehearsal runs only a few of them.
+    batches: int
 
 
 class ActivationStream:
     """The activations of every batch at one point of the model. It starts just after the embedding."""
 
-    def __init__(self, network: Network, batches: Sequence[Split], batch_size: int, folder: Path) -> None:
-        self._embeddings, self._folder = network.embeddings, folder
-        self._rows, self._activations = Spill[tuple[Array, Array]](folder), Spill[Activations](folder)
-        for dataset, rows in batches:
-            sequences = dataset.sequences(rows)
-            tokens = put_batch(network.sharding, sequences.tokens, batch_size)
-            self._rows.append((tokens, put_batch(network.sharding, sequences.lengths, batch_size)))
-            self._activations.append(embed_tokens(self._embeddings, tokens)[0])
+    def __init__(self, network: Network, batches: Sequence[Rows], room: Room) -> None:
+        self._network, self._batches, self._room = network, batches, room
+        self._current = self._following = Spill[Activations](room.folder, on_devices=True)
+        self._unrehearsed: Array | None = None
+        # The most that the activations at one point have taken on disk.
+        self.disk_bytes = 0
+        for rows in batches:
+            self.append(embed_tokens(network.embeddings, rows.tokens)[0])
 
-    def inputs(self, index: int) -> Iterator[tuple[BlockInput, Array]]:
-        """For each batch: the current activations, the side input of the layer at `index`, and the lengths."""
-        for activations, (tokens, lengths) in zip(self._activations, self._rows, strict=True):
-            has_side_input = self._embeddings.per_layer_embedding is not None
-            yield (activations, embed_tokens(self._embeddings, tokens)[1][index] if has_side_input else None), lengths
+    def inputs(self, layer: int, *, is_last_use: bool = False) -> Iterator[BlockInput]:
+        """For each batch, the current activations and the side input of this layer.
 
-    def advance(self, block: Block, index: int) -> None:
-        """Runs every batch through `block`, which belongs to the layer at `index`."""
-        outputs = Spill[Activations](self._folder)
-        for inputs, _ in self.inputs(index):
-            outputs.append(run_block(block, *inputs))
-        self.move_to(outputs)
+        The last use frees each batch in turn. The caller must then `append` what follows it.
+        """
+        embeddings, current = self._network.embeddings, self._current
+        has_side_input = embeddings.per_layer_embedding is not None
+        for activations, rows in zip(current.drain() if is_last_use else current, self._batches, strict=True):
+            yield activations, embed_tokens(embeddings, rows.tokens)[1][layer] if has_side_input else None
 
-    def move_to(self, outputs: Spill[Activations]) -> None:
-        """Advances to outputs that the caller has already computed."""
-        self._activations = outputs
+    def append(self, activations: Activations) -> None:
+        """Adds a batch's next activations. With the last batch, they become the current ones."""
+        if self._following is self._current:
+            self._following = self._spill_for(activations)
+        self._following.append(activations)
+        if len(self._following) == len(self._batches):
+            self._current = self._following
+
+    def advance(self, block: Block, layer: int) -> None:
+        """Runs every batch through `block`, which belongs to this layer."""
+        outputs = None
+        for inputs in self.inputs(layer, is_last_use=True):
+            previous, outputs = outputs, run_block(block, *inputs)
+            # The host stays one batch ahead of the devices, and no further.
+            wait_for(previous)
+            self.append(outputs)
+
+    def _spill_for(self, first: Activations) -> Spill[Activations]:
+        """Decided anew at each block, since activations grow where layers share their keys and values."""
+        arrays, room = jax.tree.leaves(first), self._room
+        batch_bytes = sum(math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize for each in arrays)
+        fits, self._unrehearsed = room.batches * batch_bytes <= room.device_bytes, None
+        if not fits:
+            self.disk_bytes = max(self.disk_bytes, room.batches * size_bytes(first))
+        elif current_rehearsal():
+            shape = room.batches - len(self._batches), batch_bytes
+            self._unrehearsed = put_replicated(self._network.sharding, placeholder_array(shape, np.uint8))
+        return Spill(room.folder, on_devices=fits)

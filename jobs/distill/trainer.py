@@ -1,36 +1,29 @@
 """A quantized model in training: setting it up on the devices, updating it, and reading it back."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from lalamo import LanguageModel
 from lalamo.modules.normalization import Normalization
 from lalamo.utils.sharding import ShardingConfig
-from lalamo.utils.surgery import map_nodes_of_type_with_path, select_nodes_of_type
+from lalamo.utils.surgery import select_nodes_of_type
 from lalamo.weight_matrix import Layout
 
 from launcher.lane import Context, LaneError
 
 from ..data.dataset import Dataset, RowNumbers
 from ..model.forward import Network
-from ..model.layers import AnyMatrix, LayerPath, linear_layers, with_layers
+from ..model.layers import AnyMatrix, LayerPath, linear_layers
 from ..model.loading import AnyModel
 from ..model.placement import on_devices
-from ..quant.packing import Quantized, from_lalamo, is_integer_matrix, to_lalamo
-from ..runtime.mesh import batch_rows, on_host, put, put_batch, put_replicated, to_host
+from ..runtime.compiled import current_rehearsal
+from ..runtime.mesh import batch_rows, put, put_batch, put_replicated, to_host
+from ..runtime.overlap import read_ahead
 from . import updates
-from .master_weights import FrozenMatrix, FrozenNorm, MasterMatrix, Rates, initial_master
-from .updates import Batch, BlockState, FrozenParts, add_gradients, with_arrays
-
-# Quantized matrices for training to start from.
-type Starts = Mapping[LayerPath, Quantized]
-# For each block, its rounded matrices and its norm scales as they would be saved, on the host.
-type Snapshot = list[dict[LayerPath, Any]]
+from .master_weights import FrozenNorm, Rates
+from .snapshots import Snapshot
+from .starts import Start, Starts
+from .updates import Arrays, Batch, BlockState, FrozenParts, PlacedMatrix, add_gradients, with_arrays
 
 
 def batch_samples(update: int, batch_size: int, samples: int, seed: int) -> np.ndarray:
@@ -40,82 +33,93 @@ def batch_samples(update: int, batch_size: int, samples: int, seed: int) -> np.n
     return np.concatenate([order[places[epochs == epoch]] for epoch, order in orders.items()])
 
 
-def _place_master(
-    matrix: AnyMatrix, quantized: Quantized, sharding: ShardingConfig, rates: Rates, seed: list[int]
-) -> tuple[MasterMatrix, FrozenMatrix]:
-    """Puts a quantized matrix on the devices, sharded like `matrix`, and makes its master weights."""
+def _place(matrix: AnyMatrix, start: Start, sharding: ShardingConfig, seed: list[int]) -> PlacedMatrix:
+    """Copies a packed matrix to the devices, sharded like `matrix`."""
     leading = Layout.OUTPUT_INPUT.weight_partition(matrix.ndim - 2, is_sharded=matrix.is_sharded)[0]
 
     def placed(array: np.ndarray) -> jax.Array:
-        return put(array, sharding.resolve_sharding((leading if array.ndim > 1 else None, *[None] * (array.ndim - 1))))
+        axes = leading if array.ndim > 1 else None, *[None] * (array.ndim - 1)
+        return put(array if current_rehearsal() else np.asarray(array), sharding.resolve_sharding(axes))
 
-    arrays = jax.tree.map(placed, (quantized.rounded, quantized.signs, np.array(seed, np.uint32)))
-    return initial_master(*arrays, format=quantized.format, rates=rates)
+    packed, signs, key = jax.tree.map(placed, (start.packed, start.signs, np.array(seed, np.uint32)))
+    return PlacedMatrix(packed, signs, key, start.format)
 
 
 class Trainer:
-    """Trains a model's integer matrices and norms. `state` is all that a checkpoint needs to restore it."""
+    """Trains a model's integer matrices and norms, after `start`. `state` is all that a checkpoint has to restore."""
 
     def __init__(
-        self, model: AnyModel, context: Context, rates: Rates, microbatch: int, seed: int, starts: Starts | None = None
+        self, model: AnyModel, starts: Starts, context: Context, rates: Rates, microbatch: int, seed: int
     ) -> None:
-        """`microbatch` is how many rows go through the model at once.
+        """`starts` names the matrices to train, which in `model` need not be quantized yet.
 
-        A matrix in `starts` is used in place of the model's own, which then need not be quantized yet.
+        `microbatch` is how many rows go through the model at once.
         """
-        self._model, self._microbatch, starts = model, microbatch, starts or {}
-        matrices = {*starts, *(path for path, each in linear_layers(model.decoder).items() if is_integer_matrix(each))}
-        if not matrices:
+        if not starts:
             raise LaneError("this model has no integer layers. Give the output of a quantize step.", key="model")
-        self._network = on_devices(model, context, without=matrices)
-        sharding = self._network.sharding
+        self._stored, self._rates, self._microbatch, self._seed = Network.of(model.decoder), rates, microbatch, seed
+        # The model on the devices, without the matrices that are trained.
+        self.network = on_devices(model, context, without=starts)
+        self.clear()
+
+    def clear(self) -> None:
+        """Frees the devices of everything but `network`."""
         self.state: list[BlockState] = []
         self._frozen: list[FrozenParts] = []
-        for index, block in enumerate(Network.of(model.decoder).blocks):
-            parts: dict[LayerPath, tuple[MasterMatrix | jax.Array, FrozenMatrix | FrozenNorm]] = {}
-            for number, (path, matrix) in enumerate(linear_layers(block.module).items()):
-                if (full_path := (*self._network.block_path(index), *path)) in matrices:
-                    start = starts.get(full_path) or from_lalamo(matrix)
-                    parts[*path, ".weights"] = _place_master(matrix, start, sharding, rates, [seed, index, number])
-            for path, norm in select_nodes_of_type(Normalization, block.module):
-                if rates.norms and norm.scales is not None:
-                    scales = np.asarray(norm.scales, np.float32)
-                    frozen = FrozenNorm(put_replicated(sharding, scales), norm.config.scale_offset or 0.0)
-                    parts[*path, ".scales"] = put_replicated(sharding, np.zeros_like(scales)), frozen
-            self.state.append(updates.initial_state({path: master for path, (master, _) in parts.items()}))
-            self._frozen.append({path: frozen for path, (_, frozen) in parts.items()})
+        self._arrays: list[Arrays] = []
+
+    def start(self, starts: Starts) -> None:
+        """Makes new master weights on the devices, from these matrices and the model's norms."""
+        self.clear()
+        for placed in read_ahead(lambda index: self._place_block(index, starts), range(len(self._stored.blocks))):
+            state, frozen = updates.initial_state(placed, rates=self._rates)
+            self.state.append(state)
+            self._frozen.append(frozen)
         self.refresh()
+
+    def _place_block(self, index: int, starts: Starts) -> dict[LayerPath, PlacedMatrix | FrozenNorm]:
+        module, sharding = self._stored.blocks[index].module, self.network.sharding
+        placed: dict[LayerPath, PlacedMatrix | FrozenNorm] = {}
+        for number, (path, matrix) in enumerate(linear_layers(module).items()):
+            if start := starts.get((*self._stored.block_path(index), *path)):
+                placed[*path, ".weights"] = _place(matrix, start, sharding, [self._seed, index, number])
+        for path, norm in select_nodes_of_type(Normalization, module):
+            if self._rates.norms and norm.scales is not None:
+                scales = put_replicated(sharding, np.asarray(norm.scales, np.float32))
+                placed[*path, ".scales"] = FrozenNorm(scales, norm.config.scale_offset or 0.0)
+        return placed
 
     def refresh(self) -> None:
         """Recomputes the student's dense weights from the master weights. Call it after replacing `state`."""
+        self._arrays = []
         self._arrays = list(map(updates.block_weights, [state.masters for state in self.state], self._frozen))
 
     def _student(self) -> Network:
-        return self._network._replace(blocks=list(map(with_arrays, self._network.blocks, self._arrays)))
+        return self.network._replace(blocks=list(map(with_arrays, self.network.blocks, self._arrays)))
 
-    def _microbatches(self, dataset: Dataset, samples: RowNumbers) -> tuple[list[Batch], int]:
-        """The rows as microbatches on the devices, and the number of positions that have a next token."""
-        sharding, batches, positions = self._network.sharding, [], 0
-        rows = batch_rows(sharding, self._microbatch)
-        for first in range(0, len(samples), rows):
-            sequences = dataset.sequences(samples[first : first + rows])
-            arrays = sequences.tokens, sequences.lengths, dataset.targets(samples[first : first + rows])
-            batches.append(Batch(*jax.tree.map(lambda array: put_batch(sharding, array, rows), arrays)))
-            positions += int((sequences.lengths - 1).sum())
-        return batches, positions
+    def _microbatches(self, samples: RowNumbers) -> list[RowNumbers]:
+        rows = batch_rows(self.network.sharding, self._microbatch)
+        return [samples[first : first + rows] for first in range(0, len(samples), rows)]
+
+    def _put(self, array: np.ndarray) -> jax.Array:
+        return put_batch(self.network.sharding, array, batch_rows(self.network.sharding, self._microbatch))
 
     def update(self, dataset: Dataset, samples: np.ndarray, rates: Rates) -> float:
         """Makes one optimizer update, and returns the batch's mean KL, or NaN if a gradient was not finite."""
-        batches, positions = self._microbatches(dataset, samples)
+        batches = [(rows, dataset.sequences(rows)) for rows in self._microbatches(samples)]
+        positions = float(sum((sequences.lengths - 1).sum() for _, sequences in batches))
         student, saved_inputs, losses, gradients, finite = self._student(), [], [], [], []
-        for batch in batches:
-            *inputs, (final, _) = student.block_inputs(batch.tokens)
-            loss, gradient = updates.loss_and_gradient(student.embeddings, final, batch, float(positions))
+        for rows, sequences in batches:
+            tokens = self._put(sequences.tokens)
+            *inputs, (final, _) = student.block_inputs(tokens)
+            # The targets are large, so they are read while the devices run the blocks.
+            batch = Batch(tokens, *jax.tree.map(self._put, (sequences.lengths, dataset.targets(rows))))
+            loss, gradient = updates.loss_and_gradient(student.embeddings, final, batch, positions)
             saved_inputs.append(inputs)
             losses.append(loss)
             gradients.append(gradient)
         del student
-        for index, block in reversed(list(enumerate(self._network.blocks))):
+        for index, block in reversed(list(enumerate(self.network.blocks))):
             arrays, frozen = self._arrays[index], self._frozen[index]
             totals = updates.empty_gradients(arrays)
             for number, inputs in enumerate(saved_inputs):
@@ -129,37 +133,15 @@ class Trainer:
     def validate(self, dataset: Dataset, samples: range) -> float:
         """The mean KL over these rows, of the model exactly as it would be saved."""
         student, total, count = self._student(), 0.0, 0
-        rows = batch_rows(student.sharding, self._microbatch)
-        for first in range(0, len(samples), rows):
-            (batch,), positions = self._microbatches(dataset, samples[first : first + rows])
-            loss = updates.validation_loss(student.embeddings, student.hidden_states(batch.tokens), batch)
-            total += float(to_host(loss))
-            count += positions
+        for rows in self._microbatches(samples):
+            sequences = dataset.sequences(rows)
+            hidden = student.hidden_states(tokens := self._put(sequences.tokens))
+            batch = Batch(tokens, *jax.tree.map(self._put, (sequences.lengths, dataset.targets(rows))))
+            total += float(to_host(updates.validation_loss(student.embeddings, hidden, batch)))
+            count += int((sequences.lengths - 1).sum())
         return total / count
 
     def snapshot(self) -> Snapshot:
-        """The weights as they are now, for `model` to use later."""
+        """The weights as they are now, on the host."""
         blocks = zip(self.state, self._frozen, strict=True)
         return [to_host(updates.block_snapshot(state.masters, frozen)) for state, frozen in blocks]
-
-    def model(self, snapshot: Snapshot) -> LanguageModel:
-        """The host model with the weights of a snapshot."""
-        stored = {
-            (*self._network.block_path(index), *path[:-1]): value
-            for index, block in enumerate(snapshot)
-            for path, value in block.items()
-        }
-        layers = {
-            path: to_lalamo(from_lalamo(matrix)._replace(rounded=stored[path]), is_sharded=matrix.is_sharded)
-            for path, matrix in linear_layers(self._model.decoder).items()
-            if is_integer_matrix(matrix)
-        }
-
-        def trained(path: LayerPath, norm: Normalization) -> Normalization:
-            if norm.scales is None or path not in stored:
-                return norm
-            return replace(norm, scales=jnp.asarray(stored[path], norm.scales.dtype))
-
-        with on_host():
-            decoder = map_nodes_of_type_with_path(Normalization, trained, with_layers(self._model.decoder, layers))
-        return replace(cast(LanguageModel, self._model), decoder=decoder)

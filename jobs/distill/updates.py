@@ -14,14 +14,24 @@ import optax
 from jaxtyping import Array, Float, Int
 from lalamo.modules import Decoder
 
+from ..formats import NumberFormat
 from ..model import forward
 from ..model.forward import Activations, Block, BlockInput
 from ..model.generation import Targets
 from ..model.layers import LayerPath
-from ..quant.grid import Rounded
+from ..quant.packing import Packed, pack, unpack
+from ..quant.rotation import Signs
 from ..runtime.compiled import compiled
 from .loss import top_k_kl
-from .master_weights import FrozenMatrix, FrozenNorm, Rates, apply_update, effective_weights, round_master
+from .master_weights import (
+    FrozenMatrix,
+    FrozenNorm,
+    Rates,
+    apply_update,
+    effective_weights,
+    initial_master,
+    round_master,
+)
 
 _ADAM: Any = optax.scale_by_adam(b1=0.9, b2=0.99, eps=1e-12)
 
@@ -37,6 +47,15 @@ class BlockState(NamedTuple):
 
     masters: MasterWeights
     moments: optax.OptState
+
+
+class PlacedMatrix(eqx.Module):
+    """A quantized matrix on the devices, with the seed for its master weights."""
+
+    packed: Packed
+    signs: Signs
+    seed: Array
+    format: NumberFormat = eqx.field(static=True)
 
 
 class Batch(NamedTuple):
@@ -66,9 +85,20 @@ def with_arrays(block: Block, arrays: Arrays) -> Block:
     return cast(Block, jax.tree.map_with_path(replaced, block, is_leaf=lambda leaf: leaf is None))
 
 
-@compiled(donate_argnames="master_weights")
-def initial_state(master_weights: MasterWeights) -> BlockState:
-    return BlockState(master_weights, _ADAM.init(eqx.filter(master_weights, eqx.is_inexact_array)))
+@compiled(static_argnames="rates", keep_unused=True)
+def initial_state(
+    starts: dict[LayerPath, PlacedMatrix | FrozenNorm], *, rates: Rates
+) -> tuple[BlockState, FrozenParts]:
+    """A block's state before any update, and the parts of it that training does not change."""
+    masters: MasterWeights = {}
+    parts: FrozenParts = {}
+    for path, start in starts.items():
+        if isinstance(start, FrozenNorm):
+            masters[path], parts[path] = jnp.zeros_like(start.scales), start
+        else:
+            rounded, format = unpack(start.packed, start.format.bits), start.format
+            masters[path], parts[path] = initial_master(rounded, start.signs, start.seed, format=format, rates=rates)
+    return BlockState(masters, _ADAM.init(eqx.filter(masters, eqx.is_inexact_array))), parts
 
 
 @compiled()
@@ -85,10 +115,10 @@ def block_weights(master_weights: MasterWeights, parts: FrozenParts) -> Arrays:
 def block_snapshot(master_weights: MasterWeights, parts: FrozenParts) -> dict[LayerPath, Any]:
     """The block's matrices and norm scales as they would be saved."""
 
-    def stored(master: Any, frozen: FrozenMatrix | FrozenNorm) -> Rounded | Array:
+    def stored(master: Any, frozen: FrozenMatrix | FrozenNorm) -> Packed | Array:
         if isinstance(frozen, FrozenNorm):
             return effective_weights(master, frozen)
-        return round_master(master, frozen).stored()
+        return pack(round_master(master, frozen), frozen.format)
 
     return {path: stored(master_weights[path], frozen) for path, frozen in parts.items()}
 

@@ -13,13 +13,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from lalamo.safetensors import SFTensorInfo
 from safetensors import SafetensorError, safe_open
 
-from launcher.lane import Context, LaneError
+from launcher.lane import Context, LaneError, phase
 
-from ..outputs.files import save_arrays
-from .mesh import put
+from .mesh import put, to_host
 from .nodes import on_any_node
+from .overlap import read_ahead
 
 FORMAT = 1
 
@@ -27,12 +28,40 @@ FORMAT = 1
 _SHARE_FOR_SAVING = 0.05
 
 
-def save_checkpoint(path: Path, state: object, record: object) -> None:
-    """Saves a tree of arrays with a `record`: any JSON value that says how far the lane has got."""
-    arrays = {jax.tree_util.keystr(keys): np.asarray(leaf) for keys, leaf in jax.tree.leaves_with_path(state)}
-    if not all(np.isfinite(array).all() for array in arrays.values()):
+def _checked_on_host(leaf: Any) -> np.ndarray:
+    if isinstance(leaf, jax.Array):
+        source = leaf.addressable_data(0) if leaf.is_fully_replicated else leaf
+        # JAX keeps the host's copy for as long as the array lives, so read a copy that is dropped at once.
+        leaf = to_host(jax.device_put(source, source.sharding, may_alias=False))
+    if not np.isfinite(array := np.asarray(leaf, order="C")).all():
         raise LaneError("the numbers are no longer finite, so no checkpoint is written. Check the model's weights.")
-    save_arrays(path, arrays, {"format": str(FORMAT), "record": json.dumps(record)})
+    return array
+
+
+@phase("disk")
+def save_checkpoint(path: Path, state: object, record: object) -> None:
+    """Saves a tree of arrays with a `record`: any JSON value that says how far the lane has got.
+
+    One array is written while the next is copied to the host. An interrupted task leaves the previous file as it was.
+    """
+    leaves = sorted(jax.tree.leaves_with_path(state), key=lambda each: -each[1].dtype.itemsize)
+    header: dict[str, object] = {"__metadata__": {"format": str(FORMAT), "record": json.dumps(record)}}
+    end = 0
+    for keys, leaf in leaves:
+        start, end = end, end + leaf.nbytes
+        header[jax.tree_util.keystr(keys)] = SFTensorInfo(leaf.dtype, leaf.shape, (start, end)).to_dict()
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for array in read_ahead(_checked_on_host, [leaf for _, leaf in leaves]):
+                file.write(array.reshape(-1).view(np.uint8).data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -58,17 +87,18 @@ def load_checkpoint[State](path: Path, like: State) -> tuple[State, Any]:
 
     It deletes each array of `like` before loading its replacement, so that the devices never hold two states.
     """
-    with _opened(path) as (file, record):
 
-        def read(keys: tuple[object, ...], leaf: object) -> object:
+    def read(keys: tuple[object, ...], leaf: object) -> object:
+        # What has been read of an open file counts towards the process's memory, so it is opened for each array.
+        with _opened(path) as (file, _):
             stored = file.get_tensor(jax.tree_util.keystr(keys))
-            if not isinstance(leaf, jax.Array):
-                return stored
-            sharding = leaf.sharding
-            leaf.delete()
-            return put(stored, sharding)
+        if not isinstance(leaf, jax.Array):
+            return stored
+        sharding = leaf.sharding
+        leaf.delete()
+        return put(stored, sharding)
 
-        return jax.tree.map_with_path(read, like), record
+    return jax.tree.map_with_path(read, like), checkpoint_record(path)
 
 
 class _Stopped(Exception):

@@ -13,7 +13,7 @@ import numpy as np
 from launcher.lane import scratch_folder
 
 from .compiled import current_rehearsal, placeholder_array
-from .mesh import put
+from .mesh import put, to_host
 from .overlap import WriteBehind, read_ahead
 
 
@@ -76,7 +76,7 @@ class Spill[Tree]:
             for shard in array.addressable_shards:
                 if (part := str(shard.index)) not in written:
                     written[part] = self._file.tell()
-                    self._file.write(np.ascontiguousarray(shard.data).reshape(-1).view(np.uint8).data)
+                    self._file.write(np.ascontiguousarray(to_host(shard.data)).reshape(-1).view(np.uint8).data)
                 stored.offsets[shard.device] = written[part]
         self._file.flush()
 

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from lalamo.utils.sharding import LogicalAxis
 
 from launcher_jobs.distill import updates
-from launcher_jobs.distill.master_weights import Rates, initial_master
+from launcher_jobs.distill.master_weights import Rates
 from launcher_jobs.formats import NumberFormat
 from launcher_jobs.model import decoding, forward, scoring, targets
 from launcher_jobs.model.caches import KeysAndValues
 from launcher_jobs.model.layers import linear_layers
 from launcher_jobs.model.loading import abstract_decoder
 from launcher_jobs.quant import quantizer
-from launcher_jobs.quant.grid import Rounded
+from launcher_jobs.quant.packing import Packed
 from launcher_jobs.quant.rotation import Signs
 from launcher_jobs.runtime.mesh import device_sharding, on_device
 from launcher_jobs.sketch import fisher
@@ -59,18 +59,17 @@ def test_model_steps(model):
             == ()
         )
 
-        masters, fixed, rates = {}, {}, Rates(1, 1, 1, 1)
+        starts = {}
         for path, layer in linear_layers(block.module).items():
             (rows, columns), path = layer.shape, (*path, ".weights")
-            groups = rows, columns // 32
-            rounded = Rounded(matrix(*groups, 32), matrix(*groups, dtype=jnp.float32), matrix(*groups))
+            scales = matrix(rows, columns // 32, dtype=jnp.bfloat16)
+            packed = Packed(matrix(rows, columns // 2), scales, matrix(rows, columns // 64))
             signs, seed = Signs(shape(rows, first=None), shape(columns, first=None)), shape(3, first=None)
-            masters[path], fixed[path] = initial_master.jitted.eval_shape(
-                rounded, signs, seed, format=NumberFormat(), rates=rates
-            )
+            starts[path] = updates.PlacedMatrix(packed, signs, seed, NumberFormat())
+        state, fixed = outputs(updates.initial_state, starts, rates=Rates(1, 1, 1, 1))
         batch = updates.Batch(tokens, row, outputs(targets.top_k_targets, embeddings, activations.hidden, top_k=8))
         assert outputs(updates.loss_and_gradient, embeddings, activations, batch, number)[1] == gradient
-        arrays, state = outputs(updates.block_weights, masters, fixed), outputs(updates.initial_state, masters)
+        arrays = outputs(updates.block_weights, state.masters, fixed)
         totals = outputs(updates.empty_gradients, arrays)
         assert outputs(updates.add_gradients, block, arrays, (activations, None), gradient, totals) == (
             gradient,

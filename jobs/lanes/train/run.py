@@ -2,27 +2,27 @@
 
 import json
 import math
-from functools import partial
 from statistics import fmean
 
 import numpy as np
-from lalamo import LanguageModel
 from lalamo.weight_matrix import FullPrecisionMatrix
 
 from launcher.lane import Context, LaneError, Metrics
 
 from ...data.dataset import Dataset, Split
 from ...distill.master_weights import Rates
+from ...distill.refitted import Refitted
 from ...distill.refitter import Refitter
-from ...distill.trainer import Starts, Trainer, batch_samples
+from ...distill.snapshots import from_checkpoint, in_checkpoint, with_snapshot
+from ...distill.starts import Starts, stored_starts
+from ...distill.trainer import Trainer, batch_samples
 from ...distill.updates import Schedule
 from ...model.layers import embedding_layers, linear_layers, stored_weights
 from ...model.loading import AnyModel, load_model, publish_model, size_mib, vocabulary_digest
 from ...model.sequences import READ_ROWS, batches
 from ...outputs.files import UNFINISHED, remove_unfinished
 from ...outputs.provenance import JsonObject
-from ...quant.batching import Formats
-from ...quant.packing import format_of, is_integer_matrix
+from ...quant.packing import is_integer_matrix
 from ...quant.quantizer import Method
 from ...runtime.checkpoint import checkpoint_record, checkpointing, load_checkpoint
 from ...runtime.nodes import leave_nodes
@@ -36,12 +36,12 @@ _DAMPING = 0.03
 
 
 def new_refitter(
-    settings: Settings, context: Context, model: AnyModel, original: AnyModel, formats: Formats, sketch: Sketch
+    settings: Settings, context: Context, trainer: Trainer, original: AnyModel, starts: Starts, sketch: Sketch
 ) -> Refitter:
     """A refitter with this lane's rounding options."""
     damping = output_damping(settings.sketch, _DAMPING)
     method = Method(_DAMPING, damping, settings.candidates, reorder=True, kernels=context.kernels)
-    return Refitter(model, original, formats, sketch, method, context)
+    return Refitter(trainer.network, original, starts, sketch, method, context)
 
 
 def _refit_tokens(settings: Settings, training: Split) -> int:
@@ -51,15 +51,28 @@ def _refit_tokens(settings: Settings, training: Split) -> int:
     return sum(int(dataset.sequences(part).lengths.sum()) for part in parts)
 
 
-def _refit(settings: Settings, context: Context, model: AnyModel, training: Split, held_out: Split) -> Starts:
+def _refit(
+    settings: Settings, context: Context, model: AnyModel, trainer: Trainer, splits: tuple[Split, Split], starts: Starts
+) -> Refitted:
     """New codes for each of the student's integer matrices, in the format that it has now."""
     assert settings.original is not None
-    original, matrices, (dataset, rows) = load_model(settings.original), linear_layers(model.decoder), training
-    formats = {path: format_of(matrix) for path, matrix in matrices.items() if is_integer_matrix(matrix)}
-    sketch = load_sketch_of(matrices | embedding_layers(model.decoder), settings.sketch)
-    refitter = new_refitter(settings, context, model, original, formats, sketch)
-    _require_own_original(model, original)
-    return refitter.run((dataset, rows[: settings.refit_samples]), held_out, settings.rows_at_once)
+    refitted, ((dataset, rows), held_out) = Refitted(starts, settings.checkpoint_seconds, context), splits
+    trainer.clear()
+    refitted.load()
+    if not refitted.is_complete:
+        original = load_model(settings.original)
+        sketch = load_sketch_of(linear_layers(model.decoder) | embedding_layers(model.decoder), settings.sketch)
+        refitter = new_refitter(settings, context, trainer, original, starts, sketch)
+        _require_own_original(model, original)
+        refitter.run((dataset, rows[: settings.refit_samples]), held_out, settings.rows_at_once, refitted)
+    return refitted
+
+
+def _are_equal(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """numpy compares 16-bit floats slowly, so arrays of one dtype are compared by their bits."""
+    if ours.dtype == theirs.dtype:
+        ours, theirs = (array.view(f"u{array.itemsize}") for array in (ours, theirs))
+    return np.array_equal(ours, theirs)
 
 
 def _require_own_original(student: AnyModel, original: AnyModel) -> None:
@@ -67,8 +80,13 @@ def _require_own_original(student: AnyModel, original: AnyModel) -> None:
     if any(map(is_integer_matrix, linear_layers(original.decoder).values())):
         raise LaneError(f"this model is quantized. {ADVICE}", key="original")
     ours, theirs = (next(iter(embedding_layers(each.decoder).values())) for each in (student, original))
-    if isinstance(ours, FullPrecisionMatrix) and not np.array_equal(stored_weights(ours), stored_weights(theirs)):
+    if isinstance(ours, FullPrecisionMatrix) and not _are_equal(stored_weights(ours), stored_weights(theirs)):
         raise LaneError(f"this model's embedding table is not the student's. {ADVICE}", key="original")
+
+
+def held_out_samples(settings: Settings, samples: int) -> int:
+    """How many of the sequences of `data` are kept to validate on, if there is no `validation`."""
+    return min(-(-samples // 10), settings.validation_samples)
 
 
 def _split(settings: Settings, vocabulary: str) -> tuple[Split, Split]:
@@ -79,33 +97,39 @@ def _split(settings: Settings, vocabulary: str) -> tuple[Split, Split]:
         return (dataset, range(len(dataset))), (validation, range(min(len(validation), settings.validation_samples)))
     if len(dataset) < 2:
         raise LaneError("one sequence leaves none to validate on. Make more, or give `validation`.", key="data")
-    samples = len(dataset) - min(-(-len(dataset) // 10), settings.validation_samples)
+    samples = len(dataset) - held_out_samples(settings, len(dataset))
     return (dataset, range(samples)), (dataset, range(samples, len(dataset)))
 
 
 def _start(
-    settings: Settings, context: Context, model: LanguageModel, splits: tuple[Split, Split], saved: JsonObject | None
+    settings: Settings,
+    context: Context,
+    model: AnyModel,
+    starts: Starts,
+    splits: tuple[Split, Split],
+    saved: JsonObject | None,
 ) -> tuple[Trainer, JsonObject]:
     """A trainer that starts from the given model or the refitted one, whichever validates better, and its history.
 
     The history is what losses.json and each checkpoint record. `saved` is that of a checkpoint, and the choice recorded
     in it is kept.
     """
-    new_trainer = partial(Trainer, model, context, Rates(*settings.rates), settings.rows_at_once, settings.seed)
+    trainer = Trainer(model, starts, context, Rates(*settings.rates), settings.rows_at_once, settings.seed)
     if saved is not None:
         was_refitted = saved["validation"][0]["kl"] == saved.get("refit_kl")
-        return new_trainer(_refit(settings, context, model, *splits) if was_refitted else None), saved
-    trainer = new_trainer()
+        trainer.start(_refit(settings, context, model, trainer, splits, starts).as_starts() if was_refitted else starts)
+        return trainer, saved
+    trainer.start(starts)
     scores = {"start_kl": trainer.validate(*splits[1])}
     if settings.original is not None:
-        del trainer
-        trainer = new_trainer(_refit(settings, context, model, *splits))
+        refitted = _refit(settings, context, model, trainer, splits, starts)
+        trainer.start(refitted.as_starts())
         scores["refit_kl"] = trainer.validate(*splits[1])
+        refitted.save()
         print(f"refitted: validation KL {scores['refit_kl']:.5f}, from {scores['start_kl']:.5f}")
         if not scores["refit_kl"] <= scores["start_kl"]:
             context.warn("refitting did not beat the starting model on validation, so it is dropped. Add data.")
-            del trainer
-            trainer = new_trainer()
+            trainer.start(starts)
     context.log(0, validation_kl=(score := min(scores.values())))
     return trainer, {"train_kl": [], "tokens": 0, **scores, "validation": [{"step": 0, "kl": score}]}
 
@@ -115,11 +139,12 @@ def run(settings: Settings, context: Context) -> Metrics:
     training, validation = _split(settings, vocabulary_digest(model))
     checkpoint = context.output / UNFINISHED / "checkpoint.safetensors"
     saved = checkpoint_record(checkpoint) if checkpoint.exists() else None
-    dataset, samples = training[0], len(training[1])
-    trainer, history = _start(settings, context, model, (training, validation), saved)
+    dataset, samples, starts = training[0], len(training[1]), stored_starts(model.decoder)
+    trainer, history = _start(settings, context, model, starts, (training, validation), saved)
     schedule, best = Schedule(settings.steps, Rates(*settings.rates)), trainer.snapshot()
     if saved is not None:
-        (trainer.state, best), _ = load_checkpoint(checkpoint, (trainer.state, best))
+        (trainer.state, best), _ = load_checkpoint(checkpoint, (trainer.state, in_checkpoint(best, starts)))
+        best = from_checkpoint(best, starts)
         trainer.refresh()
         print(f"resuming from the checkpoint at step {len(history['train_kl'])}")
     losses, scores = history["train_kl"], history["validation"]
@@ -144,7 +169,7 @@ def run(settings: Settings, context: Context) -> Metrics:
                     best = trainer.snapshot()
                 scores.append({"step": step, "kl": score})
             context.progress("training", step, settings.steps)
-            save_if_due((trainer.state, best), history)
+            save_if_due((trainer.state, in_checkpoint(best, starts)), history)
 
     if not leave_nodes(context.node):
         return {}
@@ -153,7 +178,8 @@ def run(settings: Settings, context: Context) -> Metrics:
     if losses and kept["kl"] == start:
         context.warn("no step beat the starting model on validation, so that is kept. Lower the rates, or add data.")
     sources = settings.model, settings.data, settings.validation, settings.sketch
-    folder = publish_model(trainer.model(best), context.output, "qad.train", settings, *sources)
+    model, matrices = with_snapshot(model, best, starts)
+    folder = publish_model(model, context.output, "qad.train", settings, *sources, pending=matrices)
     (context.output / "losses.json").write_text(json.dumps(history))
     remove_unfinished(context.output)
     return {

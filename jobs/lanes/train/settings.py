@@ -17,7 +17,7 @@ class Settings:
         "the student's own unquantized model; with it, matrices are refitted first", None
     )
     sketch: Path | None = setting("a `yaqa.calibrate` output, so that the refit uses YAQA and not LDLQ", None)
-    refit_samples: int = setting("sequences to refit on, at most; their hidden states wait on disk", 256, minimum=1)
+    refit_samples: int = setting("sequences to refit on, at most", 256, minimum=1)
     candidates: int = setting("grids that each group tries when it is rounded again", 16, minimum=1, maximum=256)
     validation: Path | None = setting("a `qad.dataset` output; by default the last tenth of `data`", None)
     validation_samples: int = setting("sequences to validate on, at most", 32, minimum=1)

@@ -8,6 +8,7 @@ import pytest
 from launcher.lane import Context
 from launcher_jobs.distill.loss import top_k_kl
 from launcher_jobs.distill.master_weights import FrozenMatrix, MasterMatrix, Rates, effective_weights, storable_scales
+from launcher_jobs.distill.starts import stored_starts
 from launcher_jobs.distill.trainer import Trainer, batch_samples
 from launcher_jobs.distill.updates import Batch, loss_and_gradient
 from launcher_jobs.formats import NumberFormat
@@ -81,7 +82,10 @@ def test_half_precision_logits_at_their_limit_give_finite_gradients(network):
 
 
 def test_masters_are_float32(quantized):
-    trainer = Trainer(load_model(quantized), Context(output=quantized), Rates(1, 1, 1, 1), 4, 0)
+    model = load_model(quantized)
+    starts = stored_starts(model.decoder)
+    trainer = Trainer(model, starts, Context(output=quantized), Rates(1, 1, 1, 1), 4, 0)
+    trainer.start(starts)
     assert {leaf.dtype for leaf in jax.tree.leaves([block.masters for block in trainer.state])} == {np.dtype("float32")}
 
 

@@ -9,7 +9,7 @@ from stock import arrays, weights
 from launcher.child.rehearsal import MeasuringRehearsal
 from launcher.lane import Context, LaneError
 from launcher.plugins import load_lane
-from launcher_jobs.distill import refitter
+from launcher_jobs.distill import solving
 from launcher_jobs.distill.regression import fit_matrix
 from launcher_jobs.lanes.quantize.settings import LayerOverride
 
@@ -30,7 +30,7 @@ def test_refitting_beats_rounding_again_on_the_same_rows(run_lane, imported, tex
     def unchanged(original, *arguments, **options):
         return original, fit_matrix(original, *arguments, **options)[1]
 
-    with mock.patch.object(refitter, "fit_matrix", unchanged):
+    with mock.patch.object(solving, "fit_matrix", unchanged):
         rounded, _ = run_lane("qad.train", **settings)
     folder, metrics = refitted
     assert metrics["validation_kl"] == metrics["refit_kl"] < metrics["start_kl"] and "train_kl" not in metrics
@@ -53,7 +53,7 @@ def test_a_resumed_run_refits_no_matrix_twice_and_ends_alike(run_lane, settings,
         if calls.count(label) > stop:
             signal.raise_signal(signal.SIGTERM)
 
-    with mock.patch.object(refitter, "fit_matrix", wraps=fit_matrix) as fitting:
+    with mock.patch.object(solving, "fit_matrix", wraps=fit_matrix) as fitting:
         with pytest.raises(SystemExit):
             run_lane("qad.train", {"output": tmp_path, "progress": interrupt}, **settings)
         # Told to stop as the third half begins, it finishes that one.

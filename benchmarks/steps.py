@@ -26,19 +26,22 @@ from timing import profile, seconds
 
 from launcher.lane import Context
 from launcher_jobs.data.dataset import Dataset, shard_path, write_record, write_shard
-from launcher_jobs.distill import refitter, streams, trainer, updates
+from launcher_jobs.distill import refitter, solving, streams, trainer, updates
 from launcher_jobs.distill.master_weights import Rates
+from launcher_jobs.distill.refitted import Refitted
+from launcher_jobs.distill.starts import stored_starts
 from launcher_jobs.lanes.quantize.lane import LANE as QUANTIZE
 from launcher_jobs.model import forward
-from launcher_jobs.model.generation import teacher_targets
 from launcher_jobs.model.layers import linear_layers
 from launcher_jobs.model.loading import load_model
 from launcher_jobs.model.placement import on_devices
 from launcher_jobs.model.sequences import Sequences
+from launcher_jobs.model.targets import teacher_targets
 from launcher_jobs.quant import quantizer
-from launcher_jobs.quant.packing import format_of
+from launcher_jobs.runtime.mesh import to_host
 from launcher_jobs.sketch import calibrator, fisher
 from launcher_jobs.sketch.fisher import Pass
+from launcher_jobs.sketch.recipe import Recipe
 
 MATMUL_SIZE = 8192
 REPEATS = 3
@@ -87,7 +90,8 @@ def main() -> None:
             step()
 
     with tempfile.TemporaryDirectory() as scratch:
-        context = Context(output=Path(scratch), attention=options.attention)
+        memory_bytes = (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
+        context = Context(output=Path(scratch), attention=options.attention, memory_bytes=memory_bytes)
         folder = random_model.write_random_model(context.output / "original", **shape | {"layers": 1})
         QUANTIZE.run(QUANTIZE.prepare(QUANTIZE.settings(model=folder)), context)
         model, student = (deepened(load_model(source), shape["layers"]) for source in (folder, context.output))
@@ -98,33 +102,38 @@ def main() -> None:
             return Sequences(ids, *(np.full(count, value, np.int32) for value in (tokens, 1, 0)))
 
         network, size = on_devices(model, context), options.microbatch_size
-        sketch = calibrator.Calibrator(network, range(shape["layers"]), [Pass.GRADIENTS], math.inf, "signs", 0)
+        sketch = calibrator.Calibrator(network, range(shape["layers"]), Recipe.of({}))
         batch = rows(size)
         report("calibration", lambda: sketch.add(Pass.GRADIENTS, batch, range(size), size), size * calibration_flops)
         targets = teacher_targets(network, batch, size, 64)
         for first in range(0, options.batch_size, size):
             write_shard(shard_path(context.output, first), batch, targets)
         write_record(context.output, "")
-        factors = sketch.sketch(size)
-        sketch.state = network.blocks[:] = []
+        factors = {path: each for part in sketch.finish(size) for path, each in to_host(part).items()}
+        network.blocks[:] = []
 
         rates, dataset = Rates(1e-3, 3e-4, 1e-3, 3e-4), Dataset(context.output)
-        training, samples = trainer.Trainer(student, context, rates, size, 0), np.arange(options.batch_size)
+        starts, samples = stored_starts(student.decoder), np.arange(options.batch_size)
+        training = trainer.Trainer(student, starts, context, rates, size, 0)
+        training.start(starts)
         losses: list[float] = []
         report("QAD", lambda: losses.append(training.update(dataset, samples, rates)), len(samples) * training_flops)
         print("    KL at each step:", *(f"{loss:.4g}" for loss in losses))
 
-        formats = {path: format_of(matrix) for path, matrix in linear_layers(student.decoder).items()}
+        training.clear()
         method = quantizer.Method(0.03, 1.0, 16, reorder=True, kernels=options.kernels)
         rows_to_fit = (dataset, np.arange(options.refit_samples) % len(samples)), (dataset, range(size))
 
         def refit() -> None:
             with tempfile.TemporaryDirectory() as output:
                 refit_context = replace(context, output=Path(output))
-                refitter.Refitter(student, model, formats, factors, method, refit_context).run(*rows_to_fit, size)
+                done = Refitted(starts, math.inf, refit_context)
+                fitter = refitter.Refitter(training.network, model, starts, factors, method, refit_context)
+                fitter.run(*rows_to_fit, size, done)
+                done.save()
 
         print(f"refit on {options.refit_samples} sequences: {seconds(refit):.0f} s with compilation")
-        with profile(refitter, streams, quantizer):
+        with profile(refitter, solving, streams, quantizer):
             print(f"    and then {seconds(refit):.0f} s")
 
 

@@ -14,7 +14,7 @@ from launcher.lane import Context, LaneError
 from ..data.dataset import Split
 from ..model.forward import Block, Network
 from ..model.halves import adds_to_hidden, split_layer
-from ..model.layers import LayerPath, linear_layers, stored_weights
+from ..model.layers import LayerPath, layer_name, linear_layers, stored_weights
 from ..model.loading import AnyModel, abstract_decoder
 from ..model.placement import on_devices
 from ..model.sequences import batches
@@ -32,6 +32,7 @@ from .moments import Moments, add_moments, empty_moments, record_inputs
 from .refitted import Refitted
 from .regression import dequantize
 from .solving import Problem, Solver
+from .stages import Stages
 from .starts import Starts
 from .streams import ActivationStream, Room, Rows
 from .updates import Arrays, with_arrays
@@ -41,6 +42,14 @@ from .updates import Arrays, with_arrays
 _STREAM_SHARE = 0.2
 # What refitting costs for each token, with its sums, counted in forward passes of the model.
 _PASSES = 4
+
+
+class Needs(NamedTuple):
+    """What a whole refit takes, beside its results."""
+
+    flops: float
+    host_bytes: int
+    disk_bytes: int
 
 
 class _Half(NamedTuple):
@@ -80,7 +89,7 @@ class Refitter:
         abstract = abstract_decoder(original.decoder.config, student.sharding)
         # Each matrix's `weights` has the shape, dtype and sharding that it has on the devices.
         self._slots: dict[LayerPath, Any] = linear_layers(abstract)
-        self._halves = list(self._halves_of(Network.of(abstract)))
+        self._halves, self._stages = list(self._halves_of(Network.of(abstract))), Stages()
 
     def run(self, fitted: Split, held_out: Split, batch_size: int, done: Refitted) -> None:
         """Refits on the `fitted` rows, checks each change on the `held_out` ones, and adds the results to `done`.
@@ -100,9 +109,10 @@ class Refitter:
                 self._context.progress("refitting", sum(map(sizes.__getitem__, done.matrices)), sum(sizes.values()))
                 if done.is_complete:
                     break
+        print(f"the refit's time: {self._stages}")
 
-    def rehearse(self, fitted: Split, held_out: Split, batch_size: int) -> dict[str, float]:
-        """Refits one half of each kind. Returns what the whole refit needs, as `Rehearsal.needs` takes it."""
+    def rehearse(self, fitted: Split, held_out: Split, batch_size: int) -> Needs:
+        """Refits one half of each kind, which compiles all that the whole refit does."""
         self._begin(fitted, held_out, batch_size)
         first_of_kind: dict[Hashable, _Half] = {}
         for half in self._halves:
@@ -114,12 +124,13 @@ class Refitter:
         for path in self._starts:
             *experts, rows, columns = self._slots[path].shape
             flops += math.prod(experts) * rounding_flops(rows, columns, (1, self._solver.blocks(path)))
-        return {
-            "flops": flops,
-            "host_bytes": max(size_bytes(self._solver.outline(path)) for path in self._starts),
-            # The teacher's hidden states, the student's, and the next ones of either.
-            "disk_bytes": 3 * self._teacher.disk_bytes,
-        }
+        # One matrix's factors are read while those before them are still in use. The teacher's weights are read a half
+        # at a time, and each is there twice if it has to be converted.
+        host_bytes = 2 * max(size_bytes(self._solver.outline(path)) for path in self._starts) + 2 * self._half_bytes()
+        # On disk are the teacher's hidden states, the student's, and the next ones of either. Each of the three files
+        # has up to two batches on their way through the host.
+        spilled = self._teacher.disk_bytes
+        return Needs(flops, host_bytes + 3 * 2 * spilled // self._room.batches, 3 * spilled)
 
     def _halves_of(self, network: Network) -> Iterator[_Half]:
         shared = 0
@@ -132,6 +143,10 @@ class Refitter:
                 yield _Half(layer, part, paths, (shared, structure, *formats, *(array.shape for array in arrays)))
                 shared += half.shared_as is not None
 
+    def _half_bytes(self) -> int:
+        """The size of the dense matrices of the largest half."""
+        return max(size_bytes([self._slots[path] for path in half.paths]) for half in self._halves)
+
     def _stream_bytes(self) -> int:
         """How much of each device's memory one model's hidden states may take. A CPU's is not known, so none."""
         if self._context.memory_bytes is None:
@@ -142,8 +157,7 @@ class Refitter:
             moments = 2 * 2 * 4 * math.prod(experts) * columns**2
             return moments + 2 * self._solver.working_bytes(path)
 
-        halves = max(size_bytes([self._slots[path] for path in half.paths]) for half in self._halves)
-        weights = size_bytes([network.embeddings for network in self._networks]) + 3 * halves
+        weights = size_bytes([network.embeddings for network in self._networks]) + 3 * self._half_bytes()
         return int(_STREAM_SHARE * (self._context.memory_bytes - weights - max(map(solver_bytes, self._starts))))
 
     def _begin(self, fitted: Split, held_out: Split, batch_size: int) -> None:
@@ -151,7 +165,7 @@ class Refitter:
         sharding = self._networks[0].sharding
         size = batch_rows(sharding, batch_size)
         first, second = ([(dataset, batch) for batch in batches(rows, size)] for dataset, rows in (fitted, held_out))
-        room = Room(self._stream_bytes(), self._context.output / UNFINISHED, len(first) + len(second))
+        self._room = room = Room(self._stream_bytes(), self._context.output / UNFINISHED, len(first) + len(second))
         if current_rehearsal():
             # Three batches are as many as a stream on disk has on the devices.
             first, second = first[:2], second[:1]
@@ -182,7 +196,10 @@ class Refitter:
         waiting = [path for half in halves for path in half.paths if path not in done]
         factors, weights = read_ahead(self._solver.read_factors, waiting), read_ahead(self._read_weights, halves)
         for half in halves:
-            self._refit_half(half, *next(weights), factors, done)
+            with self._stages.timing("waiting for weights"):
+                running, exact = next(weights)
+            self._refit_half(half, running, exact, factors, done)
+            del running, exact
             yield
 
     def _refit_half(
@@ -192,20 +209,23 @@ class Refitter:
         teacher, student = (
             _with_matrices(split_layer(network.blocks[half.layer])[half.part], running) for network in self._networks
         )
+        next_factors = self._stages.timing("waiting for the sketch")(factors.__next__)
         # The teacher's outputs come with the moments of the last matrix, which spares running it again.
         advances_teacher = bool(half.paths) and half.paths[-1] not in done
         for path in half.paths:
             if path not in done:
                 fits_hidden = adds_to_hidden(student, _in_layer(path))
                 moments = partial(self._moments, teacher, student, half.layer, _in_layer(path), fits_hidden)
-                packed = self._solver.solve(
-                    path, Problem(exact[path], *moments(advances=path == half.paths[-1])), next(factors), fits_hidden
-                )
+                moments = self._stages.timing("moments")(partial(moments, advances=path == half.paths[-1]))
+                with self._stages.timing(f"solving {layer_name(_in_layer(path))}"):
+                    # No name refers to the moments or the factors, so the solver can free them before it rounds.
+                    packed = self._solver.solve(path, Problem(exact[path], *moments()), next_factors(), fits_hidden)
                 done[path] = from_first_node(packed)
             student = _with_matrices(student, {path: self._dense(path, done[path])})
-        if not advances_teacher:
-            self._teacher.advance(teacher, half.layer)
-        self._student.advance(student, half.layer)
+        with self._stages.timing("advancing"):
+            if not advances_teacher:
+                self._teacher.advance(teacher, half.layer)
+            self._student.advance(student, half.layer)
 
     def _moments(
         self, teacher: Block, student: Block, layer: int, path: LayerPath, fits_hidden: bool, *, advances: bool
@@ -222,4 +242,4 @@ class Refitter:
             moments[fold] = add_moments(moments[fold], wanted, actual, rows.lengths)
             if advances and wanted.output is not None:
                 self._teacher.append(wanted.output)
-        return moments
+        return wait_for(moments)

@@ -17,7 +17,7 @@ from ..model.layers import AnyMatrix, LayerPath, linear_layers
 from ..model.loading import AnyModel
 from ..model.placement import on_devices
 from ..runtime.compiled import current_rehearsal
-from ..runtime.mesh import batch_rows, put, put_batch, put_replicated, to_host
+from ..runtime.mesh import batch_rows, put, put_batch, put_replicated, to_host, wait_for
 from ..runtime.overlap import read_ahead
 from . import updates
 from .master_weights import FrozenNorm, Rates
@@ -132,14 +132,16 @@ class Trainer:
 
     def validate(self, dataset: Dataset, samples: range) -> float:
         """The mean KL over these rows, of the model exactly as it would be saved."""
-        student, total, count = self._student(), 0.0, 0
+        student, losses, count = self._student(), [], 0
         for rows in self._microbatches(samples):
             sequences = dataset.sequences(rows)
             hidden = student.hidden_states(tokens := self._put(sequences.tokens))
             batch = Batch(tokens, *jax.tree.map(self._put, (sequences.lengths, dataset.targets(rows))))
-            total += float(to_host(updates.validation_loss(student.embeddings, hidden, batch)))
+            # The host stays one microbatch ahead of the devices, and no further.
+            wait_for(losses[-1:])
+            losses.append(updates.validation_loss(student.embeddings, hidden, batch))
             count += int((sequences.lengths - 1).sum())
-        return total / count
+        return sum(map(float, to_host(losses))) / count
 
     def snapshot(self) -> Snapshot:
         """The weights as they are now, on the host."""

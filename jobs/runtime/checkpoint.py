@@ -4,7 +4,9 @@ Each array is stored under its path in the state tree, such as `[0].masters[...]
 NamedTuple in a saved state are part of the file format, and must not change.
 """
 
+import copy
 import json
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,19 +22,20 @@ from launcher.lane import Context, LaneError, phase
 
 from .mesh import put, to_host
 from .nodes import on_any_node
-from .overlap import read_ahead
+from .overlap import WriteBehind, read_ahead
 
 FORMAT = 1
 
 # Where the last checkpoint may not get written, up to this share of the time goes to earlier ones.
 _SHARE_FOR_SAVING = 0.05
+# A copy of the state may take this share of the device memory that the lane has never used.
+_SHARE_FOR_COPY = 0.5
 
 
 def _checked_on_host(leaf: Any) -> np.ndarray:
     if isinstance(leaf, jax.Array):
-        source = leaf.addressable_data(0) if leaf.is_fully_replicated else leaf
         # JAX keeps the host's copy for as long as the array lives, so read a copy that is dropped at once.
-        leaf = to_host(jax.device_put(source, source.sharding, may_alias=False))
+        leaf = to_host(_copied(leaf))
     if not np.isfinite(array := np.asarray(leaf, order="C")).all():
         raise LaneError("the numbers are no longer finite, so no checkpoint is written. Check the model's weights.")
     return array
@@ -128,27 +131,63 @@ def checkpoint_interval(seconds: float, save_seconds: float, notice_seconds: flo
     return seconds if notice_seconds is None else min(seconds, max(notice_seconds, save_seconds / _SHARE_FOR_SAVING))
 
 
+def _unused_bytes(device: jax.Device) -> int:
+    """The device's memory above the most that has been in use. A CPU's is not known, so none."""
+    stats = device.memory_stats() or {}
+    return int(stats.get("bytes_limit", 0) - stats.get("peak_bytes_in_use", 0))
+
+
+def _copy_bytes(state: object) -> int:
+    """What a copy of the state takes on each device."""
+    arrays = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
+    return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+
+
+def _copied(leaf: Any) -> Any:
+    """A copy on the devices, which outlives the array's donation to the next update. One replica is enough."""
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    source = leaf.addressable_data(0) if leaf.is_fully_replicated else leaf
+    return jax.device_put(source, source.sharding, may_alias=False)
+
+
 @contextmanager
 def checkpointing(path: Path, seconds: float, context: Context) -> Iterator[Callable[[object, object], None]]:
     """Gives a function to call with the state and the record after each batch.
 
     That function saves a checkpoint if the last one is `seconds` old, or sooner by `checkpoint_interval`. If the task
     was asked to stop, it saves one and ends the task.
-    """
-    saved_at, save_seconds = time.monotonic(), 0.0
 
-    def save(state: object, record: object) -> None:
+    If the devices have room for a copy of the state, that is written in the background while the lane goes on. So the
+    state's host arrays must not be changed in place. Leaving the block waits for the write.
+    """
+    saved_at, save_seconds, writer = time.monotonic(), 0.0, WriteBehind()
+
+    def write(copies: list[tuple[object, object]]) -> None:
+        # Popped, so that the copy is freed as soon as it is written.
+        save_checkpoint(path, *copies.pop())
+
+    def save(state: object, record: object, *, is_last: bool = False) -> None:
         nonlocal saved_at, save_seconds
-        if context.node.index == 0:
-            started = time.monotonic()
+        if context.node.index != 0:
+            return
+        started = time.monotonic()
+        writer.wait()
+        has_room = _copy_bytes(state) < _SHARE_FOR_COPY * min(map(_unused_bytes, jax.local_devices()))
+        if has_room and not is_last:
+            writer.start(write, [(jax.tree.map(_copied, state), copy.deepcopy(record))])
+        else:
             save_checkpoint(path, state, record)
-            saved_at = time.monotonic()
-            save_seconds = saved_at - started
+        saved_at = time.monotonic()
+        save_seconds = saved_at - started
 
     def save_if_due(state: object, record: object) -> None:
-        stop_if_requested(lambda: save(state, record))
+        stop_if_requested(lambda: save(state, record, is_last=True))
         if time.monotonic() - saved_at >= checkpoint_interval(seconds, save_seconds, context.notice_seconds):
             save(state, record)
 
     with stoppable(context) as stop_if_requested:
-        yield save_if_due
+        try:
+            yield save_if_due
+        finally:
+            writer.wait()

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from launcher.lane import Curve, Display, LaneError, halvings
+from launcher.lane import Curve, Display, LaneError, Origin, halvings
 
 from ...inputs.models import pin_model
 from ...packages import PACKAGES
+from ..quantize.lane import planned_sketch_kind
 from ..shared import builtin_lane, lazy
 from .settings import Settings
 from .teacher import check_original
@@ -23,11 +24,18 @@ def prepare(settings: Settings) -> Settings:
     return replace(settings, model=pin_model(settings.model, "model"))
 
 
+def check(settings: Settings, origin: Origin) -> None:
+    if settings.sketch is not None:
+        # The refit can use a sketch of any kind, as long as the step keeps it.
+        planned_sketch_kind(settings.sketch, origin)
+    check_original(settings, origin)
+
+
 LANE = builtin_lane(
     Settings,
     summary="Distil a quantized model towards its teacher, into `model/`",
     prepare=prepare,
-    check=check_original,
+    check=check,
     rehearse=lazy(__package__, "rehearse.rehearse"),
     ladder=lambda settings: {"microbatch_size": halvings(settings.rows_at_once)},
     spans_nodes=True,

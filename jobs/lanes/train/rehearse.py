@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import jax
 import numpy as np
 from lalamo.modules import Decoder
 
@@ -10,13 +11,14 @@ from launcher.lane import Rehearsal, Unknowable
 
 from ...data.dataset import Dataset, PlaceholderDataset, Split
 from ...distill.master_weights import Rates
+from ...distill.refitter import Needs
 from ...distill.snapshots import in_checkpoint
 from ...distill.starts import placeholder_start
 from ...distill.trainer import Trainer
 from ...formats import UNQUANTIZED
 from ...inputs.models import ModelSource, model_folder
 from ...model.layers import linear_layers
-from ...model.loading import rehearsed_model
+from ...model.loading import rehearsed_as_stored, rehearsed_model
 from ...quant.batching import Formats
 from ...quant.packing import stored_formats
 from ...runtime.compiled import rehearsing, size_bytes
@@ -49,7 +51,7 @@ def _rehearsed_dataset(folder: Path, key: str, rehearsal: Rehearsal) -> tuple[Pl
 
 def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
     """The functions come in the order in which the run first needs them."""
-    model, rates = rehearsed_model(settings.model, rehearsal), Rates(*settings.rates)
+    model, rates = rehearsed_as_stored(settings.model, rehearsal), Rates(*settings.rates)
     matrices, formats = linear_layers(model.decoder), _student_formats(settings.model, model.decoder, rehearsal)
     starts = {path: placeholder_start(matrices[path].shape, stored) for path, stored in formats.items()}
     dataset, samples = _rehearsed_dataset(settings.data, "data", rehearsal)
@@ -64,24 +66,30 @@ def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
         trainer = Trainer(model, starts, rehearsal.context, rates, settings.rows_at_once, settings.seed)
         trainer.start(starts)
         trainer.validate(held_out[0], range(1))
+        refit = Needs(0, 0, 0)
         if settings.original is not None:
             trainer.clear()
             original = rehearsed_model(settings.original, rehearsal)
             sketch = rehearsed_sketch(model.decoder, settings.sketch, rehearsal)
             refitter = new_refitter(settings, rehearsal.context, trainer, original, starts, sketch)
             fitted = dataset, range(max(1, min(samples, settings.refit_samples)))
-            rehearsal.needs(**refitter.rehearse(fitted, held_out, settings.rows_at_once))
-            rehearsal.needs(disk_bytes=size_bytes([start.packed for start in starts.values()]))
+            refit = refitter.rehearse(fitted, held_out, settings.rows_at_once)
             del refitter
             trainer.start(starts)
         snapshot = trainer.snapshot()
         if settings.steps:
             trainer.update(dataset, np.arange(settings.batch_size), rates)
-            # A checkpoint is written beside the one before it.
-            rehearsal.needs(disk_bytes=2 * size_bytes((trainer.state, in_checkpoint(snapshot, starts))))
-    # The host holds the best snapshot, and beside it the next, the refit's results, or a checkpoint's of twice the size.
-    packed, others = (
-        size_bytes(snapshot),
-        model.stored_bytes - 2 * sum(math.prod(matrices[path].shape) for path in starts),
+    checkpoint = jax.tree.leaves((trainer.state, in_checkpoint(snapshot, starts))) if settings.steps else []
+    packed, trained = size_bytes(snapshot), sum(math.prod(matrices[path].shape) for path in starts)
+    # The refit's results stay on disk to the end. Its hidden states are gone before the first checkpoint, which is
+    # written beside the one before it. The last checkpoint is still there when the model is saved.
+    refitted, saved = packed if settings.original else 0, packed + model.stored_bytes - 2 * trained
+    disk_bytes = refitted + max(refit.disk_bytes, size_bytes(checkpoint) + max(size_bytes(checkpoint), saved))
+    host_bytes = max(
+        packed + refit.host_bytes,
+        # On resuming, the best snapshot is there packed, and also unpacked, at twice the size. While training there
+        # are up to three: the best, the next, and the one being saved. Saving also holds two arrays, and checks one.
+        3 * packed + 3 * max(map(size_bytes, checkpoint)) if checkpoint else 0,
+        2 * packed + model.pending_bytes,
     )
-    rehearsal.needs(host_bytes=model.streaming_bytes + 3 * packed, disk_bytes=packed + others)
+    rehearsal.needs(flops=refit.flops, host_bytes=model.streaming_bytes + host_bytes, disk_bytes=disk_bytes)

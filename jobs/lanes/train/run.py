@@ -14,6 +14,7 @@ from ...distill.master_weights import Rates
 from ...distill.refitted import Refitted
 from ...distill.refitter import Refitter
 from ...distill.snapshots import from_checkpoint, in_checkpoint, with_snapshot
+from ...distill.stages import Stages
 from ...distill.starts import Starts, stored_starts
 from ...distill.trainer import Trainer, batch_samples
 from ...distill.updates import Schedule
@@ -108,40 +109,58 @@ def _start(
     starts: Starts,
     splits: tuple[Split, Split],
     saved: JsonObject | None,
+    stages: Stages,
 ) -> tuple[Trainer, JsonObject]:
     """A trainer that starts from the given model or the refitted one, whichever validates better, and its history.
 
     The history is what losses.json and each checkpoint record. `saved` is that of a checkpoint, and the choice recorded
     in it is kept.
     """
-    trainer = Trainer(model, starts, context, Rates(*settings.rates), settings.rows_at_once, settings.seed)
+    with stages.timing("placing"):
+        trainer = Trainer(model, starts, context, Rates(*settings.rates), settings.rows_at_once, settings.seed)
+
+    def start(matrices: Starts) -> None:
+        with stages.timing("placing"):
+            trainer.start(matrices)
+
+    def validate() -> float:
+        with stages.timing("validating"):
+            return trainer.validate(*splits[1])
+
+    def refit() -> Refitted:
+        with stages.timing("refitting"):
+            return _refit(settings, context, model, trainer, splits, starts)
+
     if saved is not None:
         was_refitted = saved["validation"][0]["kl"] == saved.get("refit_kl")
-        trainer.start(_refit(settings, context, model, trainer, splits, starts).as_starts() if was_refitted else starts)
+        start(refit().as_starts() if was_refitted else starts)
         return trainer, saved
-    trainer.start(starts)
-    scores = {"start_kl": trainer.validate(*splits[1])}
+    start(starts)
+    scores = {"start_kl": validate()}
     if settings.original is not None:
-        refitted = _refit(settings, context, model, trainer, splits, starts)
-        trainer.start(refitted.as_starts())
-        scores["refit_kl"] = trainer.validate(*splits[1])
+        refitted = refit()
+        start(refitted.as_starts())
+        scores["refit_kl"] = validate()
         refitted.save()
         print(f"refitted: validation KL {scores['refit_kl']:.5f}, from {scores['start_kl']:.5f}")
         if not scores["refit_kl"] <= scores["start_kl"]:
             context.warn("refitting did not beat the starting model on validation, so it is dropped. Add data.")
-            trainer.start(starts)
+            start(starts)
     context.log(0, validation_kl=(score := min(scores.values())))
     return trainer, {"train_kl": [], "tokens": 0, **scores, "validation": [{"step": 0, "kl": score}]}
 
 
 def run(settings: Settings, context: Context) -> Metrics:
-    model = load_model(settings.model)
-    training, validation = _split(settings, vocabulary_digest(model))
+    stages = Stages()
+    with stages.timing("opening"):
+        model = load_model(settings.model)
+        training, validation = _split(settings, vocabulary_digest(model))
     checkpoint = context.output / UNFINISHED / "checkpoint.safetensors"
     saved = checkpoint_record(checkpoint) if checkpoint.exists() else None
     dataset, samples, starts = training[0], len(training[1]), stored_starts(model.decoder)
-    trainer, history = _start(settings, context, model, starts, (training, validation), saved)
-    schedule, best = Schedule(settings.steps, Rates(*settings.rates)), trainer.snapshot()
+    trainer, history = _start(settings, context, model, starts, (training, validation), saved, stages)
+    with stages.timing("snapshots"):
+        schedule, best = Schedule(settings.steps, Rates(*settings.rates)), trainer.snapshot()
     if saved is not None:
         (trainer.state, best), _ = load_checkpoint(checkpoint, (trainer.state, in_checkpoint(best, starts)))
         best = from_checkpoint(best, starts)
@@ -154,7 +173,8 @@ def run(settings: Settings, context: Context) -> Metrics:
     with checkpointing(checkpoint, settings.checkpoint_seconds, context) as save_if_due:
         for step in range(len(losses) + 1, settings.steps + 1):
             rows = batch_samples(step - 1, settings.batch_size, samples, settings.seed)
-            loss = trainer.update(dataset, rows, schedule.rates(step - 1))
+            with stages.timing("updates" if losses else "first update"):
+                loss = trainer.update(dataset, rows, schedule.rates(step - 1))
             if not math.isfinite(loss):
                 raise LaneError(f"the loss or a gradient is not finite at step {step}. Lower the learning rates.")
             losses.append(loss)
@@ -162,14 +182,17 @@ def run(settings: Settings, context: Context) -> Metrics:
             print(f"step {step}: KL {loss:.5f}")
             context.log(step, train_kl=loss)
             if step in validate_at:
-                score = trainer.validate(*validation)
+                with stages.timing("validating"):
+                    score = trainer.validate(*validation)
                 print(f"step {step}: validation KL {score:.5f}, from {scores[0]['kl']:.5f}")
                 context.log(step, validation_kl=score)
                 if score < min(each["kl"] for each in scores):
-                    best = trainer.snapshot()
+                    with stages.timing("snapshots"):
+                        best = trainer.snapshot()
                 scores.append({"step": step, "kl": score})
             context.progress("training", step, settings.steps)
-            save_if_due((trainer.state, in_checkpoint(best, starts)), history)
+            with stages.timing("checkpoints"):
+                save_if_due((trainer.state, in_checkpoint(best, starts)), history)
 
     if not leave_nodes(context.node):
         return {}
@@ -178,8 +201,10 @@ def run(settings: Settings, context: Context) -> Metrics:
     if losses and kept["kl"] == start:
         context.warn("no step beat the starting model on validation, so that is kept. Lower the rates, or add data.")
     sources = settings.model, settings.data, settings.validation, settings.sketch
-    model, matrices = with_snapshot(model, best, starts)
-    folder = publish_model(model, context.output, "qad.train", settings, *sources, pending=matrices)
+    with stages.timing("saving"):
+        model, matrices = with_snapshot(model, best, starts)
+        folder = publish_model(model, context.output, "qad.train", settings, *sources, pending=matrices)
+    print(f"time by stage: {stages}")
     (context.output / "losses.json").write_text(json.dumps(history))
     remove_unfinished(context.output)
     return {

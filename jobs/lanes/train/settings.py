@@ -11,12 +11,14 @@ from ...inputs.models import ModelSource
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    model: ModelSource = setting("the student: a `quantize` output")
+    model: ModelSource = setting("the student: a `quantize` or `yaqa.quantize` output")
     data: Path = setting("a `qad.dataset` output")
     original: ModelSource | None = setting(
         "the student's own unquantized model; with it, matrices are refitted first", None
     )
-    sketch: Path | None = setting("a `yaqa.calibrate` output, so that the refit uses YAQA and not LDLQ", None)
+    sketch: Path | None = setting(
+        "the output of a step that keeps a sketch, so that the refit uses YAQA and not LDLQ", None
+    )
     refit_samples: int = setting("sequences to refit on, at most", 256, minimum=1)
     candidates: int = setting("grids that each group tries when it is rounded again", 16, minimum=1, maximum=256)
     validation: Path | None = setting("a `qad.dataset` output; by default the last tenth of `data`", None)

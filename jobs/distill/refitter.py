@@ -155,7 +155,7 @@ class Refitter:
         def solver_bytes(path: LayerPath) -> int:
             *experts, _, columns = self._slots[path].shape
             moments = 2 * 2 * 4 * math.prod(experts) * columns**2
-            return moments + 2 * self._solver.working_bytes(path)
+            return int(moments) + 2 * self._solver.working_bytes(path)
 
         weights = size_bytes([network.embeddings for network in self._networks]) + 3 * self._half_bytes()
         return int(_STREAM_SHARE * (self._context.memory_bytes - weights - max(map(solver_bytes, self._starts))))

@@ -127,8 +127,8 @@ class Solver:
         self, path: LayerPath, problem: Problem, factors: Factors[Any], fits_hidden: bool, device: jax.Device
     ) -> Matrix:
         with on_device(device) as sharding:
-            problem = jax.tree.map(lambda array: _copy_on(array, sharding), problem)
-            target, input_factor = fit_matrix(*problem, factors, fits_hidden=fits_hidden)
+            weights, fitted, held_out = jax.tree.map(lambda array: _copy_on(array, sharding), problem)
+            target, input_factor = fit_matrix(weights, fitted, held_out, factors, fits_hidden=fits_hidden)
         return Matrix(layer_name(path), target, factors._replace(input=input_factor))
 
     def _round(self, path: LayerPath, matrices: list[Matrix], size: int, device: jax.Device) -> list[Packed]:

@@ -132,7 +132,8 @@ class Trainer:
 
     def validate(self, dataset: Dataset, samples: range) -> float:
         """The mean KL over these rows, of the model exactly as it would be saved."""
-        student, losses, count = self._student(), [], 0
+        student, count = self._student(), 0
+        losses: list[jax.Array] = []
         for rows in self._microbatches(samples):
             sequences = dataset.sequences(rows)
             hidden = student.hidden_states(tokens := self._put(sequences.tokens))

@@ -6,7 +6,6 @@ scratch memory, without the CUDA context. Jobs share the card as far as their pr
 
 import argparse
 import json
-import math
 import os
 import subprocess
 import sys
@@ -34,9 +33,15 @@ LAUNCH = [sys.executable, "-P", "-m", "launcher"]
 STEPS = {
     "calibrate": (),
     "quantize": ("calibrate",),
+    "yaqa": (),
     "dataset": (),
     "train": ("rtn", "dataset", "calibrate"),
     "eval_rtn": ("rtn",),
+}
+# The spec has no step with this lane.
+YAQA = {
+    "lane": "yaqa.quantize",
+    "with": {"model": "${output:import}"} | {name: f"${{vars.{name}}}" for name in ("data", "samples", "tokens")},
 }
 SCALES_ONLY = {"learning_rate": 0, "zero_point_learning_rate": 0}
 REFIT = {"original": "${output:import}", "sketch": "${output:calibrate}", "steps": 0, **SCALES_ONLY}
@@ -78,6 +83,10 @@ JOBS = [
     Job("LLAMA_1B", "train", 2048, REFIT),
     Job("SMOLLM2_135M", "train", 256, REFIT),
     Job("LLAMA_1B", "train", 1024, REFIT, "t4"),
+    Job("LLAMA_8B", "yaqa", 2048, {"output_block": 4096}),
+    Job("LLAMA_1B", "yaqa", 2048, {"output_block": 4096}),
+    Job("SMOLLM2_135M", "yaqa", 256, {}),
+    Job("LLAMA_1B", "yaqa", 1024, {"batch_size": 2, "output_block": 4096}, "t4"),
 ]
 
 
@@ -113,6 +122,7 @@ def overrides(job: Job, model: Path, steps: tuple[str, ...]) -> list[str]:
     return [
         *(f"vars.{name}={value}" for name, value in sizes.items()),
         "steps.train.with={model: '${output:rtn}', learning_rate: 0.001, zero_point_learning_rate: 0.001}",
+        f"steps.yaqa={json.dumps(YAQA)}",
         *(f"steps.{job.step}.with.{name}={value}" for name, value in job.settings.items()),
         *(f"steps.{name}=null" for name in others),
     ]
@@ -167,7 +177,6 @@ def compare(number: int, job: Job, card: Card, folder: Path, prepared: Any) -> t
         "name": task["lane"],
         "settings": fill_outputs(task["settings"], outputs),
         "layers": getattr(random_model, job.shape)["layers"],
-        "widest": math.inf,
         "context": {name: task["rewrites"].get(f"lanes.{name}", "xla") for name in ("attention", "kernels")}
         | {"memory_bytes": room_bytes(target, 1, {})},
     }

@@ -24,6 +24,7 @@ from launcher.lane import Context
 from launcher.plugins import load_lane
 from launcher_jobs.model import loading
 from launcher_jobs.sketch import store
+from launcher_jobs.sketch.blocks import OutputLimits
 
 
 class Finished(Exception):
@@ -31,14 +32,14 @@ class Finished(Exception):
 
 
 def progress(label: str, done: int, total: int) -> None:
-    if label in ("calibrating", "rounding", "training") and done == total:
+    if label in ("calibrating", "rounding", "quantizing", "training") and done == total:
         raise Finished
     # Every layer is alike.
     if label == "refitting" and done > total / 8:
         raise Finished
 
 
-def main(name: str, settings: dict[str, Any], layers: int, widest: float, context: dict[str, Any]) -> None:
+def main(name: str, settings: dict[str, Any], layers: int, context: dict[str, Any]) -> None:
     load, triangles, loaded = loading.load_model, {}, []
 
     def load_model(source: Any) -> Any:
@@ -53,7 +54,7 @@ def main(name: str, settings: dict[str, Any], layers: int, widest: float, contex
         return triangles[like.shape]
 
     def load_sketch_of(matrices: Any, output: Path | None) -> Any:
-        return jax.tree.map(identity, store.placeholder_sketch(loaded[0].decoder, widest)) if output else {}
+        return jax.tree.map(identity, store.placeholder_sketch(loaded[0].decoder, OutputLimits())) if output else {}
 
     lane = load_lane(name)
     # The lane imports its run.py on the first call, and so takes these replacements.

@@ -1,4 +1,4 @@
-"""One rehearsal for cards.py. It prints the peak memory, and the name, FLOPs, bytes and cards of each compiled program."""
+"""One rehearsal for cards.py. It prints the peak memory, and the FLOPs, bytes and cards of each compiled program."""
 
 import json
 import math

@@ -52,18 +52,25 @@ class LadderSearch:
     # With a pool, the functions of a rehearsal are compiled side by side.
     pool: CompilerPool | None = None
     _rehearsals: dict[tuple[str, bool], MeasuringRehearsal] = field(default_factory=dict)
+    _in_pool: set[str] = field(default_factory=set)
 
     def rehearse(self, memory_settings: MemorySettings, *, compiles: bool = True) -> MeasuringRehearsal:
         if (key := (repr(memory_settings), compiles)) not in self._rehearsals:
-            if compiles and self.pool:
+            # The first candidate usually fits, so its functions are compiled as soon as they are traced.
+            if self.pool and (compiles or not self._rehearsals):
                 self.start_compiling(memory_settings)
-            self._rehearsals[key] = self._rehearsed(memory_settings, compiles=compiles)
+            if key not in self._rehearsals:
+                self._rehearsals[key] = self._rehearsed(memory_settings, compiles=compiles)
         return self._rehearsals[key]
 
     def start_compiling(self, memory_settings: MemorySettings) -> None:
         """Traces the lane's functions, and hands each to the pool."""
         assert self.pool is not None
-        self._rehearsed(memory_settings, compiles=False, on_traced=self.pool.compile)
+        if (name := repr(memory_settings)) not in self._in_pool:
+            self._rehearsals[name, False] = self._rehearsed(
+                memory_settings, compiles=False, on_traced=self.pool.compile
+            )
+            self._in_pool.add(name)
 
     def has_compiled(self, memory_settings: MemorySettings) -> bool:
         return (repr(memory_settings), True) in self._rehearsals

@@ -5,6 +5,7 @@ of a layer are independent, and are spread over all of this node's devices.
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -115,10 +116,13 @@ class Solver:
         with ThreadPoolExecutor(len(self._devices)) as pool:
             for turn in batches(range(len(experts)), size * len(self._devices)):
                 # This thread picks the experts out, as that involves every device. Each then rounds by itself.
-                started = [
-                    pool.submit(self._round, path, [fit(experts[index], device) for index in batch], size, device)
+                rounds = [
+                    partial(self._round, path, [fit(experts[index], device) for index in batch], size, device)
                     for batch, device in zip(batches(turn, size), self._devices, strict=False)
                 ]
+                started = [pool.submit(each) for each in rounds[1:]]
+                parts += rounds[0]()
+                del rounds
                 with phase("device"):
                     parts += [packed for each in started for packed in each.result()]
         return parts

@@ -5,10 +5,10 @@ Each matrix is saved as soon as it is rounded, so that a later attempt can skip 
 
 import math
 import os
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import cycle, islice
@@ -27,6 +27,7 @@ from ..model.layers import AnyMatrix, LayerPath, Matrices, layer_name, layout_of
 from ..outputs.files import UNFINISHED, save_arrays
 from ..runtime.compiled import current_rehearsal, placeholder_array
 from ..runtime.mesh import is_cpu, local_devices, on_device, put, to_host
+from ..runtime.overlap import WriteBehind
 from ..sketch.blocks import block_count
 from ..sketch.fisher import Factors
 from ..sketch.store import TIED_TABLE, Sketch, outline_of
@@ -222,30 +223,38 @@ class Rounder:
             return
         devices = jax.local_devices()
         turns = max(len(devices), min(_CPU_THREADS, len(os.sched_getaffinity(0))) if is_cpu(devices[0]) else 0)
-        idle: SimpleQueue[jax.Device] = SimpleQueue()
-        for device in islice(cycle(devices), turns):
-            idle.put(device)
+        # A device goes on while its last batch is being saved.
+        workers = [(device, WriteBehind()) for device in islice(cycle(devices), turns)]
+        idle: SimpleQueue[tuple[jax.Device, WriteBehind]] = SimpleQueue()
+        for worker in workers:
+            idle.put(worker)
 
-        def work(kind: _Kind, members: list[_Member]) -> int:
+        def work(batch: tuple[_Kind, list[_Member]]) -> int:
+            kind, members = batch
             # An attempt with another batch size may have rounded part of this batch.
             if waiting := [member for member in members if not self._file(member).exists()]:
-                device = idle.get()
+                device, writes = idle.get()
                 try:
-                    results = [] if is_ending.is_set() else self._round_batch(kind, waiting, sketch, device)
+                    writes.start(partial(self._save, kind, waiting), self._round_batch(kind, waiting, sketch, device))
                 finally:
-                    idle.put(device)
-                for member, packed in zip(waiting, results, strict=False):
-                    _save_packed(self._file(member), packed, kind.format)
+                    idle.put((device, writes))
             return len(members) * kind.rows * kind.columns
 
-        # One more thread than turns, so that a card goes on while the last batch is being saved.
-        is_ending = threading.Event()
-        with phase("device"), ThreadPoolExecutor(turns + (not is_cpu(devices[0]))) as pool:
-            try:
-                for weights in pool.map(lambda batch: work(*batch), batches):
-                    on_batch(weights)
-            finally:
-                is_ending.set()
+        with ExitStack() as stack:
+            for _, writes in workers:
+                stack.callback(writes.wait)
+            # One device is driven from this thread, whose time is divided among the phases.
+            ended: Iterator[int] = map(work, batches)
+            if turns > 1:
+                stack.enter_context(phase("device"))
+                stack.callback((pool := ThreadPoolExecutor(turns)).shutdown, cancel_futures=True)
+                ended = pool.map(work, batches)
+            for weights in ended:
+                on_batch(weights)
+
+    def _save(self, kind: _Kind, members: Sequence[_Member], results: Sequence[Packed]) -> None:
+        for member, packed in zip(members, results, strict=True):
+            _save_packed(self._file(member), packed, kind.format)
 
     def flops(self, sketch: Sketch) -> float:
         kinds = ((path, self._kind(path, sketch.get(path))) for path in self._formats)

@@ -6,6 +6,7 @@ This module does not import JAX or lalamo. The lane does, and `hooks` applies th
 import json
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -14,6 +15,7 @@ from typing import Any
 
 from ..base.errors import BadValue
 from ..base.files import read_json, write_json
+from ..base.phases import COMPILE, phase
 from ..base.secrets import declare, hide_in_childs_text
 from ..lane import Context, Lane, LaneError, Metrics
 from ..plugins import load_lane
@@ -59,9 +61,10 @@ class _ProgressFile:
 def _fit_to_memory(search: LadderSearch, context: Context, call: LaneCall) -> Usage:
     """A record of the value, from the lane's ladder, that each memory setting gets."""
     ladder = ladder_of(search.lane, settings := search.settings, call.too_large)
-    if search.has_choice(ladder):
+    if has_choice := search.has_choice(ladder):
         context.progress("fitting the memory", 0, 0)
-    memory_settings = search.choose(ladder)
+    with phase(COMPILE) if has_choice else nullcontext():
+        memory_settings = search.choose(ladder)
     described = ", ".join(f"{name}={value}" for name, value in memory_settings.items())
     if call.too_large:
         context.warn(f"it ran out of memory, and went on with {described}.")

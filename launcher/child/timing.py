@@ -67,3 +67,15 @@ def _time_jax() -> None:
     monitoring.register_event_duration_secs_listener(end)
     bridge: Any = sys.modules["jax._src.xla_bridge"]
     bridge.backends = phase(START)(bridge.backends)
+    # JAX reports nothing while a call waits for a program that another thread is lowering or compiling.
+    for module, name in (("pjit", "_resolve_and_lower"), ("interpreters.pxla", "MeshComputation.compile")):
+        _time_as_compiling(sys.modules.get(f"jax._src.{module}"), name)
+
+
+def _time_as_compiling(owner: object, dotted_name: str) -> None:
+    """These names are private to JAX. In a version without them, such waits are counted as other time."""
+    *parents, name = dotted_name.split(".")
+    for parent in parents:
+        owner = getattr(owner, parent, None)
+    if function := getattr(owner, name, None):
+        setattr(owner, name, phase(COMPILE)(function))

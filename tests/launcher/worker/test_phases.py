@@ -1,7 +1,10 @@
 """A lane's time by phase. Sleeping gives each phase a least time, and the worker's own clock bounds their sum."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 from workspaces import Workspace, by_id
@@ -78,3 +81,43 @@ def test_a_status_without_phases_still_opens(workspace):
     del stored["phases"], stored["gpu_busy"]
     path.write_text(json.dumps(stored))
     assert "succeeded" in workspace.launch("report").stdout
+
+
+def test_waiting_for_another_threads_compilation_counts_as_compiling():
+    program = """
+        import threading, time
+        from launcher.base.phases import phase_seconds
+        from launcher.child.timing import time_imports_and_compilation
+
+        time_imports_and_compilation()
+        import jax
+
+        def slowly(event, *_, **__):
+            if event.endswith("backend_compile_duration"):
+                began.set()
+                time.sleep(2)
+
+        value, began, function = jax.numpy.ones(3), threading.Event(), jax.jit(lambda x: x + 1)
+        jax.monitoring.register_scalar_listener(slowly)
+        threading.Thread(target=lambda: function.lower(value).compile()).start()
+        began.wait()
+        before = phase_seconds()["compile"]
+        function(value)
+        print(phase_seconds()["compile"] - before)
+    """
+    assert float(subprocess.check_output([sys.executable, "-c", dedent(program)])) > 1
+
+
+def test_logging_a_curve_does_not_import_pytorch(tmp_path):
+    (tmp_path / "torch.py").write_text("Tensor = list")
+    program = """
+        import pathlib, sys
+        from launcher.child.curves import CurveWriter
+
+        log = CurveWriter(pathlib.Path())
+        log(0, loss=1.0)
+        log.close()
+        assert "tensorboardX" in sys.modules and "torch" not in sys.modules
+        import torch
+    """
+    subprocess.run([sys.executable, "-c", dedent(program)], cwd=tmp_path, check=True)

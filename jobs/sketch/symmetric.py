@@ -48,9 +48,9 @@ def _in_blocks(vectors: Float[Array, "*experts batch tokens size"], panels: Pane
     """For a block-diagonal matrix, each block's part of the vectors, along a new axis before the batch."""
     if (blocks := vectors.shape[-1] // panels[-1].shape[-1]) == 1:
         return vectors
-    # Under tensor parallelism a block's outputs lie on several devices.
-    sharding = jax.typeof(vectors).sharding
-    vectors = jax.sharding.reshard(vectors, sharding.update(spec=jax.P(*sharding.spec[: vectors.ndim - 1], None)))
+    # Under tensor parallelism a block's outputs lie on several devices. What cuDNN returns has no mesh at all.
+    if not (sharding := jax.typeof(vectors).sharding).mesh.empty:
+        vectors = jax.sharding.reshard(vectors, sharding.update(spec=jax.P(*sharding.spec[: vectors.ndim - 1], None)))
     halves = jnp.moveaxis(vectors.reshape(*vectors.shape[:-1], 2, blocks, -1), -2, -5)
     return halves.reshape(*halves.shape[:-2], -1)
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from launcher.lane import Rehearsal
+from launcher.lane import Rehearsal, phase
 
 _rehearsal: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
 
@@ -50,7 +50,9 @@ class CompiledFunction[**Arguments, Result]:
 
     def __call__(self, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         call = partial(rehearsal.run, self.jitted) if (rehearsal := current_rehearsal()) else self.jitted
-        return cast(Result, call(*arguments, **options))
+        # A call waits for the device when many others are already queued there.
+        with phase("device"):
+            return cast(Result, call(*arguments, **options))
 
 
 class _Decorator(Protocol):

@@ -1,16 +1,14 @@
 """A model's activations for a whole data set, which move through the model one block at a time."""
 
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Array, Int
 
 from ..model.forward import Activations, Block, BlockInput, Network, embed_tokens, run_block
-from ..runtime.compiled import current_rehearsal, placeholder_array, size_bytes
+from ..runtime.compiled import bytes_per_device, current_rehearsal, placeholder_array, size_bytes
 from ..runtime.mesh import put_replicated, wait_for
 from ..runtime.spill import Spill
 
@@ -74,8 +72,7 @@ class ActivationStream:
 
     def _spill_for(self, first: Activations) -> Spill[Activations]:
         """Decided anew at each block, since activations grow where layers share their keys and values."""
-        arrays, room = jax.tree.leaves(first), self._room
-        batch_bytes = sum(math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize for each in arrays)
+        batch_bytes, room = bytes_per_device(first), self._room
         fits, self._unrehearsed = room.batches * batch_bytes <= room.device_bytes, None
         if not fits:
             self.disk_bytes = max(self.disk_bytes, room.batches * size_bytes(first))

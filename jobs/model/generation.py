@@ -1,16 +1,15 @@
 """Generating answers to prompts. Each prompt takes a slot in the caches, and gives it up when its answer ends."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from lalamo.utils.sharding import LogicalAxis
 
+from ..runtime.compiled import bytes_per_device
 from ..runtime.mesh import axis_size, batch_rows, is_cpu
 from .decoding import LAST_SAMPLED, STEPS, Decoded, Slots, slot_bytes
 from .forward import Network
@@ -77,10 +76,7 @@ def fitting_slots(network: Network, tokens: int, memory_bytes: int | None) -> in
     if memory_bytes is None:
         return _CPU_SLOTS * devices
     # A streamed model takes half of the memory at most.
-    taken = memory_bytes // 2
-    if network.is_resident:
-        arrays = jax.tree.leaves(network)
-        taken = sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+    taken = bytes_per_device(network) if network.is_resident else memory_bytes // 2
     return max(1, min(_CARD_SLOTS, (memory_bytes - taken) // 4 // slot_bytes(network, tokens))) * devices
 
 

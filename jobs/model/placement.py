@@ -1,6 +1,5 @@
 """Copying a model from disk to the devices: whole if it fits, and otherwise a few blocks at a time."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,7 +10,7 @@ import numpy as np
 
 from launcher.lane import Context, LaneError, phase
 
-from ..runtime.compiled import current_rehearsal, size_bytes
+from ..runtime.compiled import bytes_per_device, current_rehearsal, size_bytes
 from ..runtime.mesh import device_sharding, put
 from .dequantizing import can_dequantize, dequantize
 from .forward import Block, Network
@@ -99,8 +98,7 @@ class _Part(NamedTuple):
 
     @property
     def device_bytes(self) -> int:
-        slots = [transfer.slot for transfer in self.transfers if transfer.source is not None]
-        return sum(math.prod(slot.sharding.shard_shape(slot.shape)) * slot.dtype.itemsize for slot in slots)
+        return bytes_per_device([transfer.slot for transfer in self.transfers if transfer.source is not None])
 
     def finish(self, sent: Sequence[object]) -> Any:
         arrays = [transfer.finish(each) for transfer, each in zip(self.transfers, sent, strict=True)]

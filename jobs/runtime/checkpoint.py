@@ -6,7 +6,6 @@ NamedTuple in a saved state are part of the file format, and must not change.
 
 import copy
 import json
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 
 from launcher.lane import Context, LaneError, phase
 
+from .compiled import bytes_per_device
 from .mesh import put, to_host
 from .nodes import on_any_node
 from .overlap import WriteBehind, read_ahead
@@ -139,8 +139,7 @@ def _unused_bytes(device: jax.Device) -> int:
 
 def _copy_bytes(state: object) -> int:
     """What a copy of the state takes on each device."""
-    arrays = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
-    return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+    return bytes_per_device([leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)])
 
 
 def _copied(leaf: Any) -> Any:

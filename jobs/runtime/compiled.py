@@ -4,6 +4,7 @@ A rehearsal runs a lane's code on shapes instead of arrays, to find out whether 
 needs. There a compiled function is compiled and its memory is counted, but it is not executed.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -36,9 +37,23 @@ def placeholder_array(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return np.broadcast_to(np.ones((), dtype), shape)
 
 
+def array_sizes(tree: object) -> list[int]:
+    """The bytes that each of a tree's arrays takes, or would take if it is a placeholder."""
+    return [leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree)]
+
+
 def size_bytes(tree: object) -> int:
-    """The bytes that a tree's arrays take, or would take if they are placeholders."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    return sum(array_sizes(tree))
+
+
+def bytes_per_device(tree: object) -> int:
+    """The bytes that each device holds of a tree of arrays that are on the devices."""
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
+
+
+def entry_count(tree: object) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
 
 class CompiledFunction[**Arguments, Result]:

@@ -142,6 +142,13 @@ def test_the_full_size_examples_plan(workspace, name):
     assert tasks["quantize"]["settings"]["for_uzu"] and tasks["dataset"]["settings"]["tokens"] == 2048
 
 
+def test_the_large_model_example_plans(workspace, tiny_folder):
+    (workspace.path / HUB_MODEL).parent.mkdir()
+    (workspace.path / HUB_MODEL).symlink_to(tiny_folder)
+    example = sections("lanes.md")["Large models"].replace("launch check ", "launch plan ")
+    assert "yaqa.quantize" in follow(workspace, example)
+
+
 def test_the_example_lane_runs(workspace):
     workspace.write("site/words.py", doc_examples("extending.md", "python")[0])
     workspace.write("site/words-1.dist-info/METADATA", "Name: words\nVersion: 1\n")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax
 import numpy as np
 from lalamo.modules import Decoder
 
@@ -21,7 +20,7 @@ from ...model.sequences import batches, placeholder_sequences
 from ...outputs.files import UNFINISHED, remove_unfinished
 from ...outputs.provenance import JsonObject, read_seen, require_provenance, write_provenance, write_seen
 from ...runtime.checkpoint import checkpointing, load_checkpoint
-from ...runtime.compiled import rehearsing, size_bytes
+from ...runtime.compiled import entry_count, rehearsing, size_bytes
 from ...runtime.mesh import batch_rows, to_host
 from ...runtime.nodes import from_first_node, leave_nodes
 from ...runtime.overlap import WriteBehind
@@ -131,7 +130,7 @@ def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
     samples = max(1, len(rehearsal.context.shard.of(settings.samples)))
     with rehearsing(rehearsal):
         network = on_devices(model, rehearsal.context)
-        groups, sum_bytes = _groups(settings, network), 4 * sum(side.size for side in jax.tree.leaves(sketch))
+        groups, sum_bytes = _groups(settings, network), 4 * entry_count(sketch)
         # Per token and pass, the model runs once for each group, and the factors cost about one operation per byte.
         model_flops = len(groups) * (2 if settings.sketch == "ldlq" else 6) * model.parameters
         rehearsal.needs(

@@ -3,7 +3,6 @@
 import math
 from pathlib import Path
 
-import jax
 import numpy as np
 from lalamo.modules import Decoder
 
@@ -21,7 +20,7 @@ from ...model.layers import linear_layers
 from ...model.loading import rehearsed_as_stored, rehearsed_model
 from ...quant.batching import Formats
 from ...quant.packing import stored_formats
-from ...runtime.compiled import rehearsing, size_bytes
+from ...runtime.compiled import array_sizes, rehearsing, size_bytes
 from ...sketch.facts import rehearsed_sketch
 from ..quantize.plan import layer_options
 from ..quantize.settings import RoundingSettings
@@ -79,17 +78,17 @@ def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
         snapshot = trainer.snapshot()
         if settings.steps:
             trainer.update(dataset, np.arange(settings.batch_size), rates)
-    checkpoint = jax.tree.leaves((trainer.state, in_checkpoint(snapshot, starts))) if settings.steps else []
+    checkpoint = array_sizes((trainer.state, in_checkpoint(snapshot, starts))) if settings.steps else []
     packed, trained = size_bytes(snapshot), sum(math.prod(matrices[path].shape) for path in starts)
     # The refit's results stay on disk to the end. Its hidden states are gone before the first checkpoint, which is
     # written beside the one before it. The last checkpoint is still there when the model is saved.
     refitted, saved = packed if settings.original else 0, packed + model.stored_bytes - 2 * trained
-    disk_bytes = refitted + max(refit.disk_bytes, size_bytes(checkpoint) + max(size_bytes(checkpoint), saved))
+    disk_bytes = refitted + max(refit.disk_bytes, sum(checkpoint) + max(sum(checkpoint), saved))
     host_bytes = max(
         packed + refit.host_bytes,
         # On resuming, the best snapshot is there packed, and also unpacked, at twice the size. While training there
         # are up to three: the best, the next, and the one being saved. Saving also holds two arrays, and checks one.
-        3 * packed + 3 * max(map(size_bytes, checkpoint)) if checkpoint else 0,
+        3 * packed + 3 * max(checkpoint) if checkpoint else 0,
         2 * packed + model.pending_bytes,
     )
     rehearsal.needs(flops=refit.flops, host_bytes=model.streaming_bytes + host_bytes, disk_bytes=disk_bytes)

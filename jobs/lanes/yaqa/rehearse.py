@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 
 from launcher.lane import Rehearsal
@@ -14,7 +13,7 @@ from ...model.forward import Activations
 from ...model.loading import rehearsed_model
 from ...model.placement import on_devices
 from ...model.sequences import placeholder_sequences
-from ...runtime.compiled import rehearsing, size_bytes
+from ...runtime.compiled import bytes_per_device, entry_count, rehearsing, size_bytes
 from ...runtime.spill import Spill
 from ...sketch.layerwise import Batch, LayerwiseSketcher
 from ...sketch.recipe import Recipe
@@ -39,9 +38,7 @@ class _RehearsedLevel(Spill[Activations]):
     def append(self, tree: Activations) -> None:
         super().append(tree)
         if len(self) == _REHEARSED_BATCHES:
-            arrays = jax.tree.leaves(tree)
-            size = sum(math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize for each in arrays)
-            self._room = self._rehearsal.hold((self._left_out, size), np.uint8)
+            self._room = self._rehearsal.hold((self._left_out, bytes_per_device(tree)), np.uint8)
 
     def drain(self) -> Iterator[Activations]:
         for tree in super().drain():
@@ -73,7 +70,7 @@ def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
 
     # Per token, a forward pass takes two operations for each weight, and a layer's sketching as much as two of those
     # and one operation for each byte of its float32 sums.
-    blocks, sum_bytes = len(paths) + 1, 4 * sum(side.size for side in jax.tree.leaves(outline))
+    blocks, sum_bytes = len(paths) + 1, 4 * entry_count(outline)
     forward_passes = blocks_run(blocks, budget.spare_levels) / (blocks - 1) if budget.spare_levels else 1
     token_flops = 2 * forward_passes * model.parameters + len(recipe.passes) * (4 * model.parameters + sum_bytes)
     rehearsal.needs(flops=settings.samples * settings.tokens * token_flops + rounder.flops(outline))

@@ -98,7 +98,7 @@ def triton_gemm(facts: Facts) -> Effect | None:
 def no_autotuning(facts: Facts) -> Effect | None:
     if not (facts.is_lane and facts.target.on_gpu and facts.card((9, 0), (10, 0))):
         return None
-    why = "timing kernels doubles a lane's compile time for no gain, and keeps it from compiling while the card works"
+    why = "timing kernels lengthens a lane's compilation, and keeps it from compiling while the card works"
     return Effect(why, xla_flags={"xla_gpu_autotune_level": "0"})
 
 

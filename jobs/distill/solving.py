@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -43,7 +44,10 @@ def whole_problem(problem: Problem, expert: tuple[int, ...]) -> Problem:
 
     def whole(array: Array) -> Array:
         sharding = jax.typeof(array).sharding.update(spec=jax.P())
-        return array.at[expert].get(out_sharding=sharding) if expert else jax.sharding.reshard(array, sharding)
+        if not expert:
+            return cast(Array, jax.sharding.reshard(array, sharding))
+        # Arrays as indices make this a gather. A slice cannot take one expert of those that the devices share out.
+        return array.at[tuple(jnp.atleast_1d(index) for index in expert)].get(out_sharding=sharding)[0]
 
     return cast(Problem, jax.tree.map(whole, problem))
 

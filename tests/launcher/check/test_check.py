@@ -28,6 +28,8 @@ FEWER_PROGRAMS = [
     "steps.train.with={learning_rate: 0, zero_point_learning_rate: 0, norm_learning_rate: 0}",
     "steps.train.with={original: null, sketch: null}",
 ]
+# Two 1B models in float32 take 9,400 MiB. Streamed, they leave their embeddings and a few layers on the card.
+SMALL_CARDS = {"medium": 10000, "little": 4400}
 
 
 @pytest.fixture(scope="module")
@@ -93,14 +95,15 @@ def test_a_job_that_does_not_fit_is_told_what_would(shared):
     assert automatic["fits"] and automatic["chosen"] == {"layer_groups": 2}
 
 
-def test_a_model_that_is_too_large_for_one_card_is_split(shared):
-    shared.write("medium.yaml", "cards: {medium: {arch: 7.5, memory_mib: 10000, multiprocessors: 20}}")
+def test_a_model_that_is_too_large_for_one_card_is_streamed_or_split(shared, monkeypatch):
+    cards = {name: {"arch": 7.5, "memory_mib": mib, "multiprocessors": 20} for name, mib in SMALL_CARDS.items()}
+    shared.write("medium.yaml", json.dumps({"cards": cards}))
     write_config(shared.path / "1b", **LLAMA_1B)
-    shared.env["LAUNCH_SITE"] = "medium.yaml"
+    monkeypatch.setitem(shared.env, "LAUNCH_SITE", "medium.yaml")
     settings = {"model": "1b", "original": "1b", "tokens": 64, "batch_size": 1}
-    (task,) = one_step(shared, "eval", settings, "--gpu", "medium", status=3)["tasks"]
-    del shared.env["LAUNCH_SITE"]
-    assert task["remedies"][0] == "--gpu medium:2 --parallel tensor"
+    assert one_step(shared, "eval", settings, "--gpu", "medium")["tasks"][0]["fits"]
+    (task,) = one_step(shared, "eval", settings, "--gpu", "little", status=3)["tasks"]
+    assert task["remedies"][0] == "--gpu little:2 --parallel tensor"
 
 
 def test_another_makers_card_gets_an_estimate_and_a_command_no_check(shared):

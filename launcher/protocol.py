@@ -124,3 +124,5 @@ class Progress:
     total: int
     # When the task expects to finish what `label` names, as a Unix time.
     ends: float | None
+    # What a command last logged in its curves, by name.
+    values: dict[str, float] = field(default_factory=dict)

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from ..base.errors import LaunchError
 from ..hardware.target import Target
 from ..spec.schema import Resources, Task
 from ..store.garbage import Garbage
@@ -85,6 +86,10 @@ class Backend(ABC):
     def cancel(self, run: Run) -> None:
         """Asks for the run to stop, and does not wait for that."""
 
+    def cancel_tasks(self, run: Run, task_ids: Collection[str]) -> None:
+        """Asks for these tasks to stop or never to start, and does not wait for that. The others go on."""
+        raise LaunchError(f"the backend {self.name} cannot cancel single tasks. Cancel the whole run.")
+
     def remove_run(self, run: Run) -> None:  # noqa: B027
         """Removes the backend's own copy of an ended run's folder, and nothing that other runs may share."""
 
@@ -103,3 +108,6 @@ class Backend(ABC):
 
     def fetch_output(self, run: Run, status: TaskStatus) -> None:  # noqa: B027
         """Brings a finished task's output into the state folder."""
+
+    def fetch_unfinished(self, run: Run, task_id: str, status: TaskStatus) -> None:  # noqa: B027
+        """Brings what a task had written when it failed or was cancelled into the state folder."""

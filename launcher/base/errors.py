@@ -35,7 +35,7 @@ class BadValue(LaunchError):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a misspelt `word`, or lists all the choices if none is near."""
-    by_folded = {choice.casefold(): choice for choice in choices}
+    by_folded = {choice.casefold(): str(choice) for choice in choices}
     # 16 is spelt much as 6 is, and is no likelier to be what was meant.
     is_number = word.strip().lstrip("-").replace(".", "", 1).isdigit()
     if not is_number and (nearest := difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.5)):

@@ -19,6 +19,9 @@ _SHORTEST = 6
 # Of a secret with several lines, such as a private key, a line of this length is a secret by itself.
 _SHORTEST_LINE = 20
 
+_LIKELY = re.compile(r"(TOKEN|SECRET|PASSWORD|_KEY)$")
+_SHORTEST_LIKELY = 12
+
 _declared: set[str] = set()
 
 
@@ -66,6 +69,16 @@ def hide(text: str) -> str:
 def hide_in_childs_text(text: str) -> str:
     """Also hides a short value, where it stands as a word by itself."""
     pattern = _pattern(values_of(_declared), with_short=True) if _declared else None
+    return pattern.sub(MARK, text) if pattern else text
+
+
+def hide_likely_secrets(text: str) -> str:
+    """For text that no job reads. It also hides what variables such as HF_TOKEN hold, though no spec names them."""
+    likely = frozenset(
+        value for value in values_of(filter(_LIKELY.search, os.environ)) if len(value) >= _SHORTEST_LIKELY
+    )
+    pattern = _pattern(likely, with_short=False)
+    text = hide_in_childs_text(text)
     return pattern.sub(MARK, text) if pattern else text
 
 

@@ -12,7 +12,7 @@ from .typed import Plain
 
 VARIABLE = "LAUNCH_SITE"
 
-_SECTIONS = ("cards", "prices", "rules", "sites")
+_SECTIONS = ("cards", "notify", "prices", "rules", "sites")
 
 
 def find() -> Path | None:
@@ -28,7 +28,7 @@ def find() -> Path | None:
 def section(name: str) -> Iterator[Plain]:
     """Yields one section, unvalidated, or None. A `BadValue` raised in the block gets the file and line added."""
     path = find()
-    data, lines = _read(path) if path else ({}, {})
+    data, lines = _read(path, _modified(path)) if path else ({}, {})
     try:
         for section_name in data:
             if section_name not in _SECTIONS:
@@ -39,8 +39,13 @@ def section(name: str) -> Iterator[Plain]:
         raise LaunchError(f"{path}:{line}: {error}") from None
 
 
+def _modified(path: Path) -> int | None:
+    """A notebook lives through edits of the file. A pipe can be read only once, whatever its time."""
+    return path.stat().st_mtime_ns if path.is_file() else None
+
+
 @cache
-def _read(path: Path) -> tuple[dict[str, Plain], dict[Key, int]]:
+def _read(path: Path, modified: int | None) -> tuple[dict[str, Plain], dict[Key, int]]:
     data, lines = yaml_text.read_file(path)
     if data is not None and not isinstance(data, dict):
         raise LaunchError(f"{path}: a site file is `key: value` pairs, with any of {', '.join(_SECTIONS)}.")

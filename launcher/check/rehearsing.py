@@ -88,12 +88,14 @@ class Request:
 
 def request_for(task: Task, plan: Plan, tasks: Mapping[str, Task], inherited: Mapping[str, str]) -> Request:
     """The request for a task. It includes the settings of earlier lanes, which decide the shapes of its inputs."""
-    lineage, waiting = {}, [task]
+    lineage, waiting = {}, [(task.step, task)]
     while waiting:
-        ancestor = waiting.pop()
-        if ancestor.lane and ancestor.step not in lineage:
-            lineage[ancestor.step] = ancestor
-            waiting += [tasks[task_id] for task_id in ancestor.inputs.values()]
+        name, ancestor = waiting.pop()
+        if ancestor.lane and name not in lineage:
+            lineage[name] = ancestor
+            # The first candidate stands for the winner of a `${best:...}`.
+            winners = {other: gather.tasks[0] for other, gather in ancestor.gathers.items() if gather.metric}
+            waiting += [(other, tasks[task_id]) for other, task_id in (ancestor.inputs | winners).items()]
     target = plan.target
     is_compiled = target.on_gpu and why_estimated(target) is None
     card: Device | None = min(target.cards, key=lambda card: card.capability or (0, 0)) if is_compiled else None

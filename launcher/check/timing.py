@@ -41,6 +41,7 @@ def _identities(tasks: Mapping[str, Task]) -> dict[str, str]:
     identities: dict[str, str] = {}
     for task in tasks.values():
         inputs = {step: identities[task_id] for step, task_id in task.inputs.items()}
+        inputs |= {name: digest_of(list(map(identities.get, each.tasks))) for name, each in task.gathers.items()}
         sharding = task.shard.count if task.shard else len(task.merges) and "merge"
         identities[task.id] = digest_of([task.lane, fill_outputs([task.settings, task.command], inputs), sharding])
     return identities

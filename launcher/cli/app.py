@@ -18,7 +18,7 @@ from .render.text import printable
 
 _VERBS = (
     *("init", "check", "plan", "run", "exec"),
-    *("status", "logs", "cancel", "resume", "fetch", "report", "gc"),
+    *("ls", "status", "logs", "cancel", "resume", "fetch", "report", "gc"),
     *("devices", "rules", "lanes", "doctor", "completion"),
 )
 _INTERRUPTED = 130
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # A child's metrics may hold characters that this terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = launch.main(arguments, prog_name="launch", standalone_mode=False) or 0
+        status = launch.main(arguments, prog_name="launch", standalone_mode=False, obj=["launch", *arguments]) or 0
         sys.stdout.flush()
     except click.Abort:
         status = _INTERRUPTED

@@ -2,11 +2,14 @@
 
 import errno
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import click
 
+from ..base.errors import LaunchError
 from ..control.handle import RunHandle
+from ..control.history import remember_end
+from ..control.notifying import has_watcher, notification_command, notify_of_end
 from ..control.strays import end_strays
 from ..store.records import State
 from .render.progress import open_display
@@ -56,6 +59,10 @@ def follow(handle: RunHandle, stops: StopSignals, *, as_json: bool) -> int:
         raise
     if not handle.is_active and handle.state != State.SUCCEEDED:
         end_strays([handle.run], notify)
+    remember_end(handle)
+    # The run's own outcome matters more. The watcher tries too, and logs why it cannot.
+    with suppress(LaunchError, OSError):
+        notify_of_end(handle, notification_command() if has_watcher(handle.run) else ())
     print_summary(handle, as_json=as_json)
     return 0 if handle.state == State.SUCCEEDED else 128 + stops.received[0] if stops.received else 1
 

@@ -1,7 +1,10 @@
 """Arguments that several verbs share."""
 
+import os
 import re
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
 from functools import wraps
 from pathlib import Path
@@ -9,11 +12,14 @@ from pathlib import Path
 import click
 
 from ..base.errors import LaunchError
+from ..control.history import RunFilter
 from ..control.requests import CommandRequest, JobRequest
 from ..control.secrets import declare_secrets
+from ..control.selecting import named_tasks
 from ..hardware.catalog import card_names
 from ..hardware.target import ANY_CARD, AUTO_CARD, NO_CARD, GpuRequest
 from ..spec.schema import Parallel
+from ..store.history import UnknownRun, find_run
 from ..store.home import Home
 from ..store.runs import run_ids
 
@@ -30,8 +36,16 @@ def _complete_cards(context: click.Context, parameter: click.Parameter, typed: s
 
 
 def run_and_task(run_id: str | None, task: str | None) -> tuple[str | None, str | None]:
-    """Of `[RUN] [TASK]`, one argument alone is a step or task, unless it looks like a run's id."""
-    return (None, run_id) if task is None and not re.match(r"\d{8}-", run_id or "") else (run_id, task)
+    """Of `[RUN] [TASK]`, one argument alone is a step or task if the latest run has one so named, or no run is."""
+    if run_id is None or task is not None or re.match(r"\d{8}-", run_id):
+        return run_id, task
+    with suppress(LaunchError):
+        if named_tasks(find_run(Home.find(), None).record.tasks, run_id, ""):
+            return None, run_id
+    try:
+        return find_run(Home.find(), run_id).id, None
+    except UnknownRun:
+        return None, run_id
 
 
 def _parse_gpu(context: click.Context, parameter: click.Parameter, text: str | None) -> GpuRequest | None:
@@ -51,6 +65,31 @@ def _parse_cost(context: click.Context, parameter: click.Parameter, text: str | 
     return None if text is None else float(text)
 
 
+class JobVerb(click.Command):
+    """A verb with `job_request`, which takes a command after `--` in place of a spec."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        values, _, _ = self.make_parser(ctx).parse_args(args[:end])
+        spec, words = values.get("spec"), args[end + 1 :]
+        has_spec = isinstance(spec, str) and ("=" not in spec or os.path.exists(spec))  # noqa: PTH110 (it never raises)
+        if has_spec or not words or _is_spec(words[0]):
+            rest, ctx.params["command"] = super().parse_args(ctx, args), ()
+            if ctx.params.get("spec") is None and not ctx.resilient_parsing:
+                raise click.UsageError("Missing argument 'SPEC'. Name a spec, or give a command after --.", ctx)
+            return rest
+        rest = super().parse_args(ctx, args[:end])
+        overrides = (*([spec] if isinstance(spec, str) else []), *ctx.params["overrides"])
+        ctx.params |= {"spec": None, "overrides": overrides, "command": tuple(words)}
+        return rest
+
+
+def _is_spec(word: str) -> bool:
+    """A spec may stand after `--` too, as one whose name starts with a dash must."""
+    is_plain_file = os.path.isfile(word) and not shutil.which(word)  # noqa: PTH113 (it never raises)
+    return word.endswith((".yaml", ".yml", ".json")) or (is_plain_file and not word.endswith((".py", ".sh")))
+
+
 def _as_request(kind: type, *parameters: Callable[[Verb], Verb]) -> Callable[[Verb], Verb]:
     """Adds a parameter for each field of the dataclass `kind`, and passes them to the verb as one `request`."""
 
@@ -58,7 +97,8 @@ def _as_request(kind: type, *parameters: Callable[[Verb], Verb]) -> Callable[[Ve
         @wraps(verb)
         def with_request(**values: object) -> int | None:
             request = kind(**{field.name: values.pop(field.name) for field in fields(kind)})
-            declare_secrets(request.spec, request.overrides)
+            if isinstance(request, JobRequest | CommandRequest):
+                declare_secrets(request.spec, request.overrides)
             return verb(request=request, **values)
 
         decorated: Verb = with_request
@@ -79,8 +119,11 @@ cost_option = click.option(
 _CARD_HELP = "The card, such as t4, h100:2, any or none."
 job_request = _as_request(
     JobRequest,
-    click.argument("spec", type=click.Path(path_type=Path)),
-    click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1),
+    click.argument("spec", type=click.Path(path_type=Path), required=False),
+    click.argument("overrides", metavar="[KEY=VALUE]... [-- COMMAND]", nargs=-1),
+    click.option("-m", "--multirun", is_flag=True, help="Sweep each key=a,b and key=range(3), as Hydra does."),
+    click.option("--force", metavar="STEP", multiple=True, help="Run this step or task although it is cached."),
+    click.option("--only", metavar="STEP", multiple=True, help="Run only this step or task, and what it needs."),
     click.option(
         "--gpu",
         "gpus",
@@ -99,4 +142,11 @@ command_request = _as_request(
     click.option("--spec", type=click.Path(path_type=Path), help="Take env, rewrites and rules from this file."),
     click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="As in rewrites.torch.blas=cublaslt."),
     click.option("--disable", metavar="RULE", multiple=True, help="Turn a rule off."),
+)
+run_filter = _as_request(
+    RunFilter,
+    click.option("--name", metavar="NAME", help="Only runs with this name, or that match a pattern such as 'tune-*'."),
+    click.option("--since", metavar="TIME", help="Only runs started since, as in 7d or 2026-03-01."),
+    click.option("--state", "states", metavar="STATE", multiple=True, help="running, succeeded, failed or cancelled."),
+    click.option("--tag", "tags", metavar="TAG", multiple=True, help="Only runs with this tag."),
 )

@@ -12,6 +12,7 @@ from ..base.errors import LaunchError
 from ..base.units import Duration
 from ..store.cache_use import RUN_ID, CacheUse
 from ..store.garbage import Collector, Garbage
+from ..store.history import find_run
 from ..store.home import Home
 from ..store.runs import Run, run_ids
 from .handle import RunHandle
@@ -24,7 +25,7 @@ def collect_garbage(
 ) -> list[Garbage]:
     """Removes the named runs and the ended ones that are older, and then each cached output that no run uses."""
     home = Home.find()
-    named = {Run.find(home, name).id for name in names}
+    named = {find_run(home, name, takes_latest=False).id for name in names}
     before = time.time() - older_than.seconds if older_than else None
     if not home.runs.is_dir():
         return []

@@ -10,19 +10,23 @@ from typing import Self
 from ..backends import Activity
 from ..backends.polling import Backoff
 from ..backends.registry import backend_of
-from ..base.errors import LaunchError, suggest
+from ..base.errors import LaunchError
 from ..lane import Display
 from ..plugins import load_lane
 from ..protocol import Progress
 from ..spec.schema import Task
 from ..store.changes import Changes
+from ..store.history import find_run, listing_stamp
 from ..store.home import Home
+from ..store.key_changes import name_some
 from ..store.notices import failed_on_full_disk
 from ..store.outputs import copy_output, damage
 from ..store.readiness import Readiness
 from ..store.records import Cause, State, TaskStatus
 from ..store.runs import Run, overall_state
+from ..store.unfinished import unfinished_output
 from .requests import Notify
+from .selecting import named_tasks
 
 # How many tasks each refresh reads in turn, in case the note of a change was lost.
 _READ_IN_TURN = 4
@@ -55,12 +59,16 @@ class RunHandle:
 
     @classmethod
     def open(cls, run_id: str | None, notify: Notify) -> Self:
-        """With no id, the latest run."""
-        return cls(Run.find(Home.find(), run_id), notify)
+        """By the run's id, a part of that, or its name. With none, the latest run."""
+        return cls(find_run(Home.find(), run_id), notify)
 
     @property
     def state(self) -> State:
         return overall_state(self.statuses.values())
+
+    @property
+    def has_surely_ended(self) -> bool:
+        return not self.is_active and self._backend_problem is None
 
     def refresh(self) -> list[str]:
         """Reads the statuses that may have changed, and returns the ids of the tasks whose state or attempt did."""
@@ -74,6 +82,8 @@ class RunHandle:
         to_read = list(self._unfinished) if reads_all else self._may_have_changed(activity)
         started, changed = self.run.touched_tasks() if reads_all else self.run.tasks, []
         self._activity = activity
+        # Taken before the statuses are read, so that a listing that is saved with it is of no later state.
+        self.stamp = 0 if self.is_active else listing_stamp(self.run)
         for task_id in to_read:
             status = self.run.status(task_id) if task_id in started else TaskStatus()
             if status.state.is_active:
@@ -107,7 +117,7 @@ class RunHandle:
         """A stored status stays pending or running if its worker is gone, so the backend has to say what happened."""
         if self.is_active and task_id not in activity.ended:
             return replace(status, detail=activity.waiting.get(task_id, status.detail))
-        if self._has_cancelled or self.run.cancel_request.exists():
+        if self._has_cancelled or self.run.is_cancelled(task_id):
             return replace(status, state=State.CANCELLED, cause=None, detail=None)
         if skipped := self._readiness.skipped(self.run.tasks[task_id], status, can_wait=False):
             return skipped
@@ -152,6 +162,16 @@ class RunHandle:
                 remind_at += _SECONDS_BETWEEN_REMINDERS
         return True
 
+    def cancel_tasks(self, tasks: Sequence[Task]) -> bool:
+        """Stops these tasks, and waits until they have ended. Returns whether any had not ended already."""
+        if not (active := [task.id for task in tasks if self.statuses[task.id].state.is_active]):
+            return False
+        self.backend.cancel_tasks(self.run, active)
+        for _ in self.watch():
+            if not any(self.statuses[task_id].state.is_active for task_id in active):
+                break
+        return True
+
     def tasks(self) -> list[tuple[Task, TaskStatus]]:
         return [(task, self.statuses[task.id]) for task in self.run.record.tasks]
 
@@ -193,10 +213,7 @@ class RunHandle:
     def select(self, name: str | None) -> list[Task]:
         """The tasks of a step, one task with its shards, or with no name all of them."""
         tasks = self.run.record.tasks
-        if chosen := [task for task in tasks if name is None or f"{task.id}.".startswith(f"{name}.")]:
-            return chosen
-        steps = dict.fromkeys(task.step for task in tasks)
-        raise LaunchError(f"run {self.run.id} has no step or task {name!r}. {suggest(str(name), steps)}")
+        return list(tasks) if name is None else named_tasks(tasks, name, f"run {self.run.id}")
 
     def logs(self, tasks: Sequence[Task], *, follow: bool = False) -> Iterator[tuple[Task, Path]]:
         """Brings each task's log up to date, and yields it. With `follow`, again and again until the task ends."""
@@ -208,17 +225,31 @@ class RunHandle:
                 return
 
     def fetch(self, tasks: Sequence[Task], copy_to: Path | None = None) -> dict[str, Path]:
-        """Brings the tasks' logs and outputs to this machine. Returns where each output is, or where its copy is."""
-        outputs = {task.id: output for task in tasks if (output := self.run.output(self.statuses[task.id]))}
+        """Brings the tasks' logs and outputs to this machine. Returns where each output is, or where its copy is.
+
+        Of a task that failed or was cancelled, that is what it had written by then.
+        """
+        outputs = {task.id: output for task in tasks if (output := self._output_or_unfinished(task.id))}
         if copy_to and (taken := [copy_to / task_id for task_id in outputs if (copy_to / task_id).exists()]):
             raise LaunchError(f"{taken[0]} exists, and would be overwritten. Move it, or give --to another folder.")
         self.backend.fetch_logs(self.run, [task.id for task in tasks])
         for task_id, output in outputs.items():
-            self.backend.fetch_output(self.run, self.statuses[task_id])
-            if problem := damage(self.run, self.statuses[task_id]):
-                raise LaunchError(f"{task_id}: {self._damage_message(problem)}")
+            if (status := self.statuses[task_id]).output:
+                self.backend.fetch_output(self.run, status)
+                if problem := damage(self.run, status):
+                    raise LaunchError(f"{task_id}: {self._damage_message(problem)}")
             if copy_to:
                 outputs[task_id] = copy_output(output, copy_to.absolute() / task_id)
+        if partial := [task_id for task_id in outputs if not self.statuses[task_id].output]:
+            self._notify(f"warning: {name_some(partial)} did not finish, so that output is partial.")
         if missing := len(tasks) - len(outputs):
             self._notify(f"note: {missing} of {len(tasks)} tasks have no output. See `launch status {self.run.id}`.")
         return outputs
+
+    def _output_or_unfinished(self, task_id: str) -> Path | None:
+        status = self.statuses[task_id]
+        if status.state not in (State.FAILED, State.CANCELLED) or not status.attempts:
+            return self.run.output(status)
+        self.backend.fetch_unfinished(self.run, task_id, status)
+        folder = unfinished_output(self.run, task_id, status)
+        return folder if folder and any(folder.iterdir()) else None

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..backends import Backend
-from ..base.errors import BadValue
+from ..base.errors import BadValue, LaunchError
 from ..rules.plan import Plan
 from ..spec.schema import Task, keyed_tasks
 from ..store import cache
 from ..store.code import CodeLister
 from ..store.digests import Digests
+from ..store.gathering import gather
 from ..store.home import Home
 from ..store.keys import CacheKey, Interpreters, KeyMaker, output_identity
 from ..store.records import TaskStatus
@@ -19,11 +20,17 @@ class Lookups:
     """`finished` has the statuses of the tasks that a resume keeps."""
 
     def __init__(
-        self, home: Home, directory: str, backend: Backend, finished: Mapping[str, TaskStatus] | None = None
+        self,
+        home: Home,
+        directory: str,
+        tasks: Sequence[Task],
+        backend: Backend,
+        finished: Mapping[str, TaskStatus] | None = None,
     ) -> None:
+        self._tasks, self._statuses = {task.id: task for task in tasks}, dict(finished or {})
         self._home, self._backend, self._interpreters = home, backend, Interpreters(backend.inherited())
         self._lister = CodeLister(Path(directory), home, digests := Digests(home))
-        self._maker = KeyMaker(home, directory, self._lister.code, self._interpreters, digests)
+        self._maker = KeyMaker(home, directory, self._tasks, self._lister.code, self._interpreters, digests)
         self._identities = {
             task_id: output_identity(status.key, status.version)
             for task_id, status in (finished or {}).items()
@@ -63,8 +70,13 @@ class Lookups:
         """The task's key and its hit. Neither is known until all that it needs is in the cache. Call it in order."""
         if not (task.cache and all(need in self._identities for need in task.needs)):
             return None, None
-        key = self._maker.key(task, plan, self._identities)
-        if key and (hit := cache.lookup(self._home, key.name, TaskStatus(plan=plan))):
-            self._identities[task.id] = output_identity(key.name, hit.version)
-            return key, hit
+        try:
+            gathered = gather(task, self._tasks, self._statuses)
+        except LaunchError:
+            # Its worker finds the same, and records it as the task's failure.
+            return None, None
+        key = self._maker.key(gathered.task, plan, self._identities)
+        if key and not task.is_forced and (hit := cache.lookup(self._home, key.name, TaskStatus(plan=plan))):
+            self._identities[task.id], self._statuses[task.id] = output_identity(key.name, hit.version), hit
+            return key, gathered.note_in(hit)
         return key, None

@@ -13,6 +13,7 @@ from ..rules.here import check_flags, plan_here, task_software
 from ..rules.plan import Plan
 from ..software.interpreter import interpreter_finder
 from ..software.packages import Software
+from ..spec.command_line import CommandDocument
 from ..spec.document import Document
 from ..spec.graph import build_job
 from ..spec.schema import Task
@@ -21,6 +22,7 @@ from ..store.code import Code
 from ..store.home import Home
 from ..store.keys import CacheKey
 from ..store.records import TaskStatus
+from . import selecting
 from .lookups import Lookups
 from .requests import JobRequest, blame_card
 from .secrets import refuse_written_secrets
@@ -48,6 +50,7 @@ class PlannedJob:
     code: Code
     # What the spec allows but probably does not mean.
     warnings: tuple[str, ...]
+    tags: tuple[str, ...]
 
     @property
     def unavailable(self) -> list[str]:
@@ -57,21 +60,26 @@ class PlannedJob:
 
 def plan_spec(request: JobRequest, backend: Backend, gpu: GpuRequest | None, *, to_run: bool = True) -> PlannedJob:
     """A job that is only to be checked gets no CPU fallback, needs no weights, and is not looked up in the cache."""
-    document = Document(request.spec, request.overrides)
+    document = _document(request)
     job = build_job(document, Flags(gpu=gpu, parallel=request.parallel), to_run=to_run)
+    chosen = selecting.forced(selecting.only(job.tasks, request.only), request.force)
     # The tasks of a sweep share their options, so the site's rules are added once to each distinct object.
-    distinct = {id(task.options): task.options for task in job.tasks}
+    distinct = {id(task.options): task.options for task in chosen}
     changed = {key: merged for key, options in distinct.items() if (merged := with_site_rules(options)) != options}
-    tasks = [
-        replace(task, options=changed[key]) if (key := id(task.options)) in changed else task for task in job.tasks
-    ]
+    tasks = [replace(task, options=changed[key]) if (key := id(task.options)) in changed else task for task in chosen]
     with document.locating_errors():
         refuse_written_secrets(job.name, tasks, backend)
-        lookups = Lookups(Home.find(), str(Path.cwd()), backend)
+        lookups = Lookups(Home.find(), str(Path.cwd()), tasks, backend)
         if to_run:
             lookups.list_code(tasks)
         planned = plan_tasks(tasks, backend, lookups if backend.shares_files and to_run else None, gpu, to_run=to_run)
-    return PlannedJob(job.name, planned, backend, gpu, lookups.code, (*job.warnings, *lookups.warnings))
+    return PlannedJob(job.name, planned, backend, gpu, lookups.code, (*job.warnings, *lookups.warnings), job.tags)
+
+
+def _document(request: JobRequest) -> Document:
+    if request.spec is None:
+        return CommandDocument(request.command, request.overrides, multirun=request.multirun)
+    return Document(request.spec, request.overrides, multirun=request.multirun)
 
 
 def plan_tasks(

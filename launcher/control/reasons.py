@@ -25,12 +25,16 @@ def reasons_to_run(job: PlannedJob) -> dict[str, str]:
 
 
 def _reason(planned: PlannedTask, by_id: Mapping[str, PlannedTask], history: "_History") -> str:
+    if planned.task.is_forced:
+        return "--force names it"
     if planned.key:
         return history.why_missing(planned.task.id, planned.task.step, planned.key)
     running = [by_id[need].task for need in planned.task.needs if by_id[need].hit is None]
     if cached := [task.id for task in running if task.cache and by_id[task.id].key]:
         return f"it needs {cached[0]}, which will run"
-    return f"it depends on what {running[0].id} gives" if running else "its code could not be listed"
+    if running:
+        return f"it depends on what {running[0].id} gives"
+    return "no point has the metric that it picks by" if planned.task.gathers else "its code could not be listed"
 
 
 class _History:

@@ -16,8 +16,15 @@ type Notify = Callable[[str], None]
 class JobRequest:
     """A spec, with the arguments that `run`, `plan` and `check` share."""
 
-    spec: Path
+    # A job has either a spec or a command.
+    spec: Path | None = None
+    command: Sequence[str] = ()
     overrides: Sequence[str] = ()
+    # Whether `key=a,b` sweeps, in the overrides and in the command.
+    multirun: bool = False
+    # The steps or tasks to run although they are cached, and the only ones to run, with what they need.
+    force: Sequence[str] = ()
+    only: Sequence[str] = ()
     # The cards to choose from. With none, each step asks for what the spec says.
     gpus: Sequence[GpuRequest] = ()
     parallel: Parallel | None = None

@@ -1,4 +1,4 @@
-"""Planning a job, submitting it as a new run, and resuming a run.
+"""Planning a job, and submitting it as a new run.
 
 `checking` and `sizing` are imported only where they are used: their thread pool would slow every start by a tenth.
 """
@@ -6,32 +6,30 @@
 import platform
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from ..backends import Backend
-from ..backends.registry import backend_of, choose_backend
-from ..base.errors import LaunchError
-from ..base.typed import unstructure
+from ..backends.registry import choose_backend
+from ..base.scalars import by_its_look
+from ..base.secrets import hide_likely_secrets
+from ..base.typed import Plain, unstructure
 from ..plugins import lane_versions
 from ..rules.here import raise_refusals
-from ..spec.schema import Task
-from ..store import cache
-from ..store.code import Code, learn_results
-from ..store.costs import is_spent, money, total_cost
+from ..spec.command_line import fixed_settings, setting_words
+from ..spec.sweep_syntax import swept_values
 from ..store.home import Home
-from ..store.notices import clear_notices
-from ..store.records import RunRecord, Snapshot, TaskStatus
+from ..store.provenance import describe_submission
+from ..store.records import RunRecord
 from ..store.runs import Run
-from ..store.snapshot import take_snapshot
 from .downloads import download_inputs
 from .handle import RunHandle
-from .lookups import Lookups
-from .planning import PlannedJob, PlannedTask, plan_spec, plan_tasks
+from .notifying import notification_command, start_watcher
+from .planning import PlannedJob, plan_spec
 from .preflight import notes_and_warnings, require_prices, require_runnable
 from .requests import JobRequest, Notify
-from .resuming import kept_tasks, staying_cancelled_on_error, upgrade_released_snapshot, warn_of_later_edits
+from .starting import announce, reset_statuses, snapshot_with_code, with_plans
 
 
 def plan(request: JobRequest, notify: Notify) -> PlannedJob:
@@ -53,14 +51,18 @@ def submit(
     *,
     check: bool | None = None,
     max_cost: float | None = None,
+    tags: Sequence[str] = (),
+    command_line: Sequence[str] = (),
     before_start: Callable[[], None] = lambda: None,
+    notifies: bool = True,
 ) -> RunHandle:
     """Records a new run and starts its tasks, without waiting for them.
 
     By default a job is checked first if it has lanes on remote cards. Until `before_start` is called, an interruption
-    leaves nothing behind.
+    leaves nothing behind. With `notifies`, the site file's `notify` command is called when the run ends.
     """
     backend, home = choose_backend(request.on), Home.find()
+    has_watcher = notifies and bool(notification_command())
     # The lock keeps `gc` from removing a cache hit before the record names it.
     with ExitStack() as until_recorded:
         # With no cache there are no hits to protect, and a bad spec should leave no state folder.
@@ -71,7 +73,7 @@ def submit(
         if max_cost is not None:
             require_prices(job.tasks, backend.prices)
         job = _sized(job, notify, compares=check is not False)
-        record = _new_record(request, job, max_cost)
+        record = _new_record(request, job, max_cost, tags)
         has_lanes_on_cards = any(each.task.lane and each.plan.target.on_gpu and not each.hit for each in job.tasks)
         if check or (check is None and backend.is_remote and has_lanes_on_cards):
             from .checking import check_before_submitting
@@ -84,53 +86,16 @@ def submit(
         run = Run.reserve(home)
         with backend.submitting(run):
             if backend.is_remote and not all(planned.hit for planned in job.tasks):
-                record = replace(record, snapshot=_snapshot(run, record.tasks, job.code, backend, notify))
+                record = replace(record, snapshot=snapshot_with_code(run, record.tasks, job.code, backend, notify))
+            overrides = [*request.overrides, *setting_words(request.command)]
+            record = replace(record, submitted=describe_submission(run, command_line, overrides, notify))
             job.code.write(run)
-            _reset_statuses(run, job.tasks)
+            reset_statuses(run, job.tasks)
             run.publish(record)
             until_recorded.close()
-            _announce(run, job.tasks, backend, notify)
-    return RunHandle(run, notify)
-
-
-def resume(run_id: str | None, notify: Notify, *, max_cost: float | None = None) -> RunHandle:
-    """Starts what a run has left unfinished, with the settings that it had, and does not wait for it."""
-    run = Run.find(Home.find(), run_id)
-    backend = backend_of(run)
-    with staying_cancelled_on_error(run), backend.submitting(run), run.home.locked():
-        statuses = {task_id: run.status(task_id) for task_id in run.tasks}
-        kept = kept_tasks(run, statuses, shares_files=backend.shares_files)
-        remaining = [task for task in run.record.tasks if task.id not in kept]
-        lookups, earlier_code = Lookups(run.home, run.record.directory, backend, kept), Code.read(run)
-        # Without a snapshot, what is left runs today's code.
-        if lists_code := bool(remaining) and run.record.snapshot is None:
-            learn_results(run)
-            lookups.list_code(run.record.tasks)
-        # The project's files may have changed since the snapshot, so a remote task's key is left to its worker.
-        tasks = plan_tasks(remaining, backend, None if backend.is_remote else lookups)
-        require_runnable(tasks, backend)
-        if max_cost is not None:
-            require_prices(tasks, run.record.prices)
-        if tasks and is_spent(run.record.max_cost if max_cost is None else max_cost, statuses.values()):
-            spent = money(total_cost(statuses.values()))
-            raise LaunchError(f"run {run.id} has cost {spent}, which is its budget. Pass a higher --max-cost.")
-        if max_cost is not None:
-            run.publish(replace(run.record, max_cost=max_cost))
-        if backend.is_remote and lists_code:
-            # Every task was a cache hit at first, so no snapshot was taken, and an output has since been removed.
-            with chdir(run.record.directory):
-                snapshot = _snapshot(run, run.record.tasks, lookups.code, backend, notify)
-            run.publish(replace(run.record, snapshot=snapshot))
-        elif backend.is_remote and tasks and run.record.format == 1:
-            upgrade_released_snapshot(run)
-        if run.record.snapshot is None:
-            warn_of_later_edits(run, kept, earlier_code)
-        if lists_code:
-            lookups.code.continue_from(earlier_code)
-            lookups.code.write(run)
-        _reset_statuses(run, tasks)
-        clear_notices(run)
-        _announce(run, tasks, backend, notify)
+            announce(run, job.tasks, backend, notify)
+    if has_watcher:
+        start_watcher(run)
     return RunHandle(run, notify)
 
 
@@ -155,52 +120,32 @@ def _sized(job: PlannedJob, notify: Notify, *, compares: bool) -> PlannedJob:
     return size_lanes(job, notify, compares=compares)
 
 
-def _snapshot(run: Run, tasks: Sequence[Task], code: Code, backend: Backend, notify: Notify) -> Snapshot:
-    snapshot = take_snapshot(run, tasks, shares_files=backend.shares_files, notify=notify)
-    code.move_to_snapshot(run, Path(snapshot.root), shares_files=backend.shares_files)
-    return snapshot
-
-
-def _new_record(request: JobRequest, job: PlannedJob, max_cost: float | None) -> RunRecord:
-    plans = {id(planned.plan): planned.plan for planned in job.tasks}
-    indices = {identity: index for index, identity in enumerate(plans)}
+def _new_record(request: JobRequest, job: PlannedJob, max_cost: float | None, tags: Sequence[str]) -> RunRecord:
     lanes = {planned.task.lane for planned in job.tasks if planned.task.lane}
     versions = {name: version for lane in sorted(lanes) for name, version in lane_versions(lane).items()}
-    return RunRecord(
+    record = RunRecord(
         name=job.name,
-        spec=str(request.spec.absolute()),
+        spec=str(request.spec.absolute()) if request.spec else "the command line",
         directory=str(Path.cwd()),
         backend=job.backend.name,
         site=unstructure(job.backend.settings),
         created=time.time(),
         tasks=tuple(planned.task for planned in job.tasks),
-        plans=tuple(plans.values()),
-        plan_of={planned.task.id: indices[id(planned.plan)] for planned in job.tasks},
         prices=job.backend.prices,
         max_cost=max_cost,
         versions={"python": platform.python_version(), **versions},
+        tags=tuple(dict.fromkeys(map(hide_likely_secrets, (*job.tags, *tags)))),
+        fixed=_fixed_values(request, job),
     )
+    return with_plans(record, {planned.task.id: planned.plan for planned in job.tasks})
 
 
-def _reset_statuses(run: Run, tasks: Sequence[PlannedTask]) -> None:
-    """Marks the cache hits as done, and sets back to pending whatever an earlier submission left unfinished."""
-    run.make_tasks_folder()
-    started = run.touched_tasks()
-    for planned in tasks:
-        if planned.hit is not None:
-            cache.record_hit(run, planned.task.id, planned.hit)
-        elif planned.task.id in started:
-            earlier = run.status(planned.task.id)
-            kept = ("attempts", "seconds", "phases", "cost", "too_large", "key")
-            run.set_status(planned.task.id, TaskStatus(**{name: getattr(earlier, name) for name in kept}))
-
-
-def _announce(run: Run, tasks: Sequence[PlannedTask], backend: Backend, notify: Notify) -> None:
-    cached = sum(planned.hit is not None for planned in tasks)
-    notify(f"Run {run.id}: {len(tasks)} task{'s' * (len(tasks) != 1)}, {cached} cached")
-    targets = [planned.plan.target for planned in tasks]
-    # Tasks that ask for no GPU get a line only if no task asks for one.
-    for target in dict.fromkeys([target for target in targets if target.on_gpu or target.cpu_fallback] or targets):
-        notify(f"Runs on {target}" + ("" if target.on_gpu or target.cpu_fallback else " (no GPU was asked for)"))
-    for line in notes_and_warnings(tasks, backend):
-        notify(line)
+def _fixed_values(request: JobRequest, job: PlannedJob) -> dict[str, Plain]:
+    """What the overrides and the command's words set, other than the sweep and its keys."""
+    given = {name: text for name, _, text in (override.partition("=") for override in request.overrides)}
+    swept = {"sweep", "name", "tags", *(key for planned in job.tasks for key in planned.task.point)}
+    return {
+        hide_likely_secrets(name): by_its_look(hide_likely_secrets(text))
+        for name, text in (given | fixed_settings(request.command)).items()
+        if name not in swept and not name.startswith("sweep.") and not (request.multirun and swept_values(text))
+    }

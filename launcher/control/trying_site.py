@@ -84,7 +84,7 @@ def _run_job(
         try:
             with _time_limit(limit.seconds), _in_empty_project(home):
                 Path("doctor.yaml").write_text(json.dumps(spec))
-                handle = submit(JobRequest(spec=Path("doctor.yaml"), on=name), notify, check=False)
+                handle = submit(JobRequest(spec=Path("doctor.yaml"), on=name), notify, check=False, notifies=False)
                 for _ in handle.watch():
                     pass
                 if handle.state != State.SUCCEEDED:

@@ -8,28 +8,36 @@ from collections.abc import Sequence
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..base.secrets import hide
-from ..lane import Curve, Scatter
 from ..store.costs import total_cost
+from ..store.key_changes import name_some
+from ..store.metrics import is_number
 from ..store.records import State, TaskStatus
 from ..store.runs import overall_state
-from .charts import Chart, lay_out_graph
-from .curves import MOST_CURVES, Points, is_number, read_curves
-from .results import Results, brevity_note, brief_differences, difference_table, metric_tables, phase_tables, task_table
+from .charts import lay_out_graph
+from .comparison import Comparison
+from .differences import brief_differences, difference_table
+from .plots import curve_charts, sweep_charts
+from .results import Results, brevity_note, phase_tables, run_table, task_table
 
 
-def render_page(runs: Sequence[Results]) -> tuple[str, list[str]]:
-    """The page of one run, or of two with their differences, and notes on what it leaves out."""
+def render_page(comparison: Comparison) -> tuple[str, list[str]]:
+    """The page, and notes on what it leaves out. For two runs it has their differences."""
     templates = Environment(
         loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, finalize=_without_secrets
     )
     templates.tests["plottable"], templates.filters["cell"] = is_number, _cell
-    charts, notes = _charts(runs)
+    runs, (curves, notes), (sweeps, more_notes) = comparison.runs, curve_charts(comparison), sweep_charts(comparison)
+    notes += more_notes
     notes += filter(None, (brevity_note(results.run, results.tasks) for results in runs))
     page = templates.get_template("page.html").render(
-        title=" and ".join(dict.fromkeys(results.run.record.name for results in runs)),
+        title=name_some(list(dict.fromkeys(results.run.record.name for results in runs))),
+        overview=run_table(runs),
+        means=comparison.mean_tables(),
+        metrics=comparison.metric_tables(),
         runs=list(map(_run_sections, runs)),
         differences=brief_differences(difference_table(*runs)) if len(runs) == 2 else None,
-        charts=charts,
+        curves=curves,
+        sweeps=sweeps,
         notes=notes,
     )
     return page, notes
@@ -64,41 +72,12 @@ def _run_sections(results: Results) -> dict[str, object]:
         "steps": {step: (_step_state(of_step), len(of_step)) for step, of_step in statuses.items()},
         "tasks": task_table(results),
         "phases": phase_tables(results.tasks),
-        "metrics": metric_tables(results.tasks),
         "plans": _plans(results),
     }
 
 
 def _step_state(statuses: Sequence[TaskStatus]) -> State:
     return statuses[0].state if len({status.state for status in statuses}) == 1 else overall_state(statuses)
-
-
-def _charts(runs: Sequence[Results]) -> tuple[list[Chart], list[str]]:
-    """The charts, and notes on what they leave out. Tasks share a chart if their lanes describe it alike."""
-    files_by_omission: dict[str, dict[object, None]] = defaultdict(dict)
-    curves: dict[Curve, dict[str, Points]] = defaultdict(dict)
-    scatters: dict[Scatter, dict[str, Points]] = defaultdict(dict)
-    for results in runs:
-        for task, status in results.tasks:
-            label, display = f"{task.label} of {results.run.id}" if runs[1:] else task.label, results.display(task)
-            logged = read_curves(results.run, task.id, status)
-            if logged.omission:
-                files_by_omission[logged.omission][logged.path] = None
-            for name, points in logged.by_name.items():
-                if (curve := display.curves.get(name, Curve(name))) in curves or len(curves) < MOST_CURVES:
-                    curves[curve][label] = points
-                else:
-                    files_by_omission[f"only the first {MOST_CURVES} are drawn"][logged.path] = None
-            for scatter in display.scatters:
-                x, y = status.metrics.get(scatter.x_metric), status.metrics.get(scatter.y_metric)
-                if is_number(x) and is_number(y):
-                    scatters[scatter][label] = [(x, y)]
-    charts = [Chart(scatter.title, scatter.x_label, series, has_lines=False) for scatter, series in scatters.items()]
-    notes = [
-        f"curves are left out of {next(iter(files))}{f' and {len(files) - 1} more' * (len(files) > 1)}: {omission}."
-        for omission, files in files_by_omission.items()
-    ]
-    return charts + [Chart(curve.title, curve.x_label, series) for curve, series in curves.items()], notes
 
 
 def _plans(results: Results) -> dict[tuple[str, object], dict[str, None]]:

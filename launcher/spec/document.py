@@ -5,7 +5,6 @@ file with simple interpolations and no overrides does not need it.
 """
 
 import itertools
-import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,9 +16,8 @@ from ..base.errors import BadValue, Key, LaunchError, suggest
 from ..base.typed import Plain, structure
 from . import fast_interpolation
 from .expansion_limits import MAX_EXPANDED, check_expansion, check_nesting, text_size
-from .tree import RawSpec, flatten, names_in, value_at, with_value
-
-MAX_TASKS = 100_000
+from .sweep import RANDOM, ZIP, Axis, read_axes, read_swept, read_value
+from .tree import RawSpec, flatten, merged, names_in, value_at, with_value
 
 _MAX_EXTENDS_DEPTH = 32
 # How much of an override an error message repeats.
@@ -29,10 +27,16 @@ _LONGEST_SHOWN = 200
 class Document:
     """The merged spec, which remembers the file and line, or the override, that each key came from."""
 
-    def __init__(self, path: Path | None, overrides: Sequence[str] = ()) -> None:
+    def __init__(
+        self, path: Path | None, overrides: Sequence[str] = (), *, multirun: bool = False, spec: RawSpec | None = None
+    ) -> None:
+        """With `multirun`, an override such as `key=a,b` sweeps. `spec` stands in for a file."""
         self.path = path or Path("the command line")
+        # What is allowed but probably a mistake, and belongs to no key.
+        self.warnings: list[str] = []
+        self._multirun = multirun
         self._origins: dict[Key, str] = {}
-        self._spec: RawSpec = {}
+        self._spec: RawSpec = spec or {}
         self._pinned: set[str] = set()
         self._merged_size = 0
         with self.locating_errors():
@@ -73,14 +77,28 @@ class Document:
         axes = self._sweep_axes()
         self._spec.pop("sweep", None)
         if axes:
-            self._check_point({key: max(values, key=text_size) for key, values in axes.items()})
+            self._check_point({column.key: max(column.values, key=text_size) for axis in axes for column in axis})
         # An escaped `${...}` in a swept value is resolved at its point, and may refer to anything.
         has_references = re.search(r"\$\{(?!output:)", repr(axes))
-        for values in itertools.product(*axes.values()):
-            point = dict(zip(axes, values, strict=True))
+        keys = [column.key for axis in axes for column in axis]
+        settings = [key for key in keys if re.fullmatch(r"steps\.[^.]+\.with", key)]
+        rows_of_axes = (zip(*(column.values for column in axis), strict=True) for axis in axes)
+        for rows in itertools.product(*rows_of_axes):
+            point = dict(zip(keys, itertools.chain(*rows), strict=True))
             if has_references:
                 self._check_point(point)
-            yield point, cast(RawSpec, self._resolve(point))
+            yield point, cast(RawSpec, self._resolve(self._with_merged_settings(point, settings)))
+
+    def _with_merged_settings(self, point: RawSpec, settings: Sequence[str]) -> RawSpec:
+        """A swept `with` is merged into the step's own, and is set before any single setting that is swept too."""
+        if not settings:
+            return point
+        others, whole = {key: value for key, value in point.items() if key not in settings}, {}
+        for name in settings:
+            if isinstance(own := value_at(self._spec, _split_key(name), None), str):
+                own = value_at(self._resolve(others), _split_key(name), None)
+            whole[name] = merged(own, point[name])
+        return whole | others
 
     def _check_point(self, point: RawSpec) -> None:
         """Checks the limits on the spec with these swept values in it."""
@@ -101,27 +119,12 @@ class Document:
                 raise BadValue((), f"the spec's ${{...}} expand to more than {MAX_EXPANDED}. Use fewer.") from None
             return resolved
 
-    def _sweep_axes(self) -> dict[str, list[Plain]]:
-        """The list of values for each swept key."""
-        sweep = self._resolve({}, "sweep") or {}
-        if not isinstance(sweep, dict):
-            raise BadValue(("sweep",), "expected keys with lists of values, as in `vars.samples: [32, 128]`.")
-        axes, count = {}, 1
-        for key, values in sweep.items():
-            if values is None or key in self._pinned:
-                continue
-            if not isinstance(values, list) or not values:
-                raise BadValue(("sweep", key), "expected a list of one value or more, as in [32, 128].")
-            axes[key], count = values, count * len(values)
-            check_nesting(None, _split_key(key))
-            if count > MAX_TASKS:
-                total = math.prod(
-                    len(each) for name, each in sweep.items() if isinstance(each, list) and name not in self._pinned
-                )
-                points = f"{total} points are" if total < 10**18 else "its points are"
-                raise BadValue(("sweep",), f"{points} more than the {MAX_TASKS} that a run may have. Split it up.")
-            self._check_settable(tuple(key.split(".")), ("sweep", key))
-            self._origins[tuple(key.split("."))] = self._origin(("sweep", key))
+    def _sweep_axes(self) -> list[Axis]:
+        axes = read_axes(self._resolve({}, "sweep") or {}, self._pinned)
+        for name, place, _ in itertools.chain(*axes):
+            check_nesting(None, _split_key(name))
+            self._check_settable(tuple(name.split(".")), place)
+            self._origins[tuple(name.split("."))] = self._origins["sweep", name] = self._origin(place)
         return axes
 
     def _merge_file(self, path: Path, extending: tuple[Path, ...]) -> None:
@@ -144,6 +147,8 @@ class Document:
             self._merge_file(base_path, (*extending, path.resolve()))
         for key, line in lines.items():
             self._origins[key] = self._origins[tuple(".".join(key).split("."))] = f"{path}:{line}"
+            if key[:1] == ("sweep",) and len(key) > 2:
+                self._origins["sweep", ".".join(key[1:])] = f"{path}:{line}"
         self._merge(data)
 
     def _merge(self, data: RawSpec) -> None:
@@ -167,15 +172,21 @@ class Document:
             raise LaunchError(f"{override!r} is not an override. Write key=value, as in vars.samples=32.")
         shown = override if len(override) <= _LONGEST_SHOWN else f"{override[:_LONGEST_SHOWN]}..."
         origin = f"{self.path}, override {shown!r}"
-        is_yaml = text.startswith(("[", "{", '"', "'"))
-        value = yaml_text.read_text(text, origin)[0] if is_yaml else text and yaml_text.scalar(text)
+        try:
+            swept = read_swept(text, origin) if self._multirun and key[0] != "sweep" else None
+        except ValueError as error:
+            raise LaunchError(f"{origin}: {error}") from None
+        if swept:
+            self._pinned.discard(".".join(key))
+            key = ("sweep", *key)
+        value = swept or read_value(text, origin)
         if key[0] == "sweep" and len(key) > 1:
             key = ("sweep", ".".join(key[1:]))
         self._origins = {known: place for known, place in self._origins.items() if known[: len(key)] != key}
         for length in range(1, min(len(key), yaml_text.MAX_DEPTH) + 1):
             self._origins.setdefault(key[:length], origin)
         if key[0] == "sweep":
-            self._merge({"sweep": {key[1]: value} if len(key) > 1 else value})
+            self._override_sweep({key[1]: value} if len(key) > 1 else value)
             return
         check_nesting(value, key)
         self._check_settable(key, key)
@@ -183,6 +194,17 @@ class Document:
         from . import omegaconf_adapter
 
         self._spec = omegaconf_adapter.override(self._spec, key, value)
+
+    def _override_sweep(self, new: Plain) -> None:
+        """A key that the override sweeps leaves its place in `zip` or `random`."""
+        if isinstance(new, dict) and isinstance(sweep := self._spec.get("sweep"), dict):
+            new = flatten(new)
+            replaced = {f"{prefix}{name}" for name in new for prefix in (ZIP, RANDOM)}
+            # A null for all of `zip` or `random` removes each of its keys.
+            removed = tuple(f"{name}." for name, values in new.items() if values is None)
+            kept = {name: old for name, old in sweep.items() if name not in replaced and not name.startswith(removed)}
+            self._spec["sweep"] = kept
+        self._merge({"sweep": new})
 
     def _check_settable(self, key: Key, reported: Key) -> None:
         """Refuses an override or a sweep of a `key` that is misspelt or cannot change. The error is at `reported`.

@@ -1,4 +1,4 @@
-"""Resolves the simple interpolations without OmegaConf: `${a.b}`, `${output}`, `${output:STEP}` and `${oc.env:NAME}`.
+"""Resolves the simple interpolations without OmegaConf: `${a.b}`, `${oc.env:NAME}` and the references to outputs.
 
 OmegaConf is slow to import, and its parser takes a millisecond for each point of a sweep. Anything else, and every
 mistake, raises `NeedsOmegaConf`. tests/launcher/spec/test_fast_interpolation.py checks that the two agree.
@@ -12,12 +12,14 @@ from functools import cache
 from ..base.scalars import Quoted
 from ..base.typed import OUTPUT_PREFIX, OWN_OUTPUT, Plain
 from .expansion_limits import MAX_CHAIN_LENGTH
+from .gathers import is_gather
 from .tree import RawSpec, value_at
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_SIMPLE = re.compile(rf"(\$\{{(?:{_NAME}(?:\.{_NAME})*|(?:output|oc\.env):{_NAME})\}})")
+_GATHER = r"(?:outputs|best):[A-Za-z_][\w./:-]*(?:,[A-Za-z_][\w./:-]*)*"
+_SIMPLE = re.compile(rf"(\$\{{(?:{_NAME}(?:\.{_NAME})*|(?:output|oc\.env):{_NAME}|{_GATHER})\}})", re.A)
 # OmegaConf reads these arguments of a resolver as None, booleans and numbers, and not as names.
-_KEYWORD_ARGUMENT = re.compile(r":(null|true|false|inf|nan)\}", re.I)
+_KEYWORD_ARGUMENT = re.compile(r"[:,](null|true|false|inf|nan)[,}]", re.I)
 _PLAIN_KEY = re.compile(r"[\w-]+")
 _ENV_PREFIX = "${oc.env:"
 # OmegaConf's marker for a value that the user has yet to give.
@@ -53,6 +55,8 @@ def resolve(spec: RawSpec, point: Mapping[str, Plain], section: str | None = Non
         # A reference to an output stays as it is until the worker knows the folder.
         if not piece.startswith("${") or piece.startswith(OUTPUT_PREFIX):
             return piece
+        if is_gather(piece[2:]):
+            return OUTPUT_PREFIX + piece[2:]
         if piece == "${output}":
             return OWN_OUTPUT
         if piece.startswith(_ENV_PREFIX):

@@ -3,27 +3,31 @@
 import json
 import re
 import sys
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
-from ..base.errors import BadValue, Key
+from ..base.errors import BadValue, Key, suggest
 from ..base.scalars import Quoted
 from ..base.typed import OWN_OUTPUT, Plain, structure, unstructure
 from ..base.yaml_text import MAX_EXPANDED_BYTES
 from ..hardware.target import GpuRequest
 from ..lane import Shard
-from .document import MAX_TASKS, Document
+from .document import Document
 from .expansion_limits import MAX_EXPANDED, text_size
+from .gathers import Gather, as_written
 from .rule_choices import Rewrites
 from .schema import Options, Parallel, Task, map_text
 from .steps import OPTION_KEYS, Flags, Step, check_against_earlier, check_keys, lane_warnings, parse_options, parse_step
+from .sweep_syntax import MAX_TASKS
 from .tree import RawSpec
 from .unexpanded import unexpanded_variables
 
-_TOP_KEYS = ("name", "extends", "vars", "steps", "sweep", *OPTION_KEYS)
+_TOP_KEYS = ("name", "tags", "extends", "vars", "steps", "sweep", *OPTION_KEYS)
+# About how much of a run's record each gathered task takes, for each of its readers.
+_ID_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Job:
     tasks: tuple[Task, ...]
     # What is allowed but probably a mistake, each with its file, line and key.
     warnings: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -43,7 +48,34 @@ class _Node:
     # The nodes that must finish first, by step name.
     predecessors: dict[str, "_Node"]
     point: RawSpec
+    # By the name of each of the step's gathers.
+    gathered: dict[str, "_Group"]
     id: str = ""
+
+
+@dataclass(eq=False)
+class _Group:
+    """What one gather takes in: distinct pairs of a node and the node that scores it, which is often the same one."""
+
+    pairs: dict[tuple[_Node, _Node], None] = field(default_factory=dict)
+
+    @property
+    def nodes(self) -> list[_Node]:
+        return [node for pair in self.pairs for node in pair]
+
+
+@dataclass
+class _Point:
+    """One point of the sweep, with the nodes that have been made for its steps so far."""
+
+    values: RawSpec
+    # Each step with its identity and its size, in dependency order.
+    waiting: list[tuple[Step, str, int]]
+    # By step name. The name of a `best` leads to its first candidate, which stands for the winner in a lane's checks.
+    nodes: dict[str, _Node] = field(default_factory=dict)
+
+    def step_named(self, name: str) -> Step | None:
+        return self.nodes[name].step if name in self.nodes else None
 
 
 def build_job(document: Document, flags: Flags, *, to_run: bool = True) -> Job:
@@ -53,14 +85,17 @@ def build_job(document: Document, flags: Flags, *, to_run: bool = True) -> Job:
             document.pin(f"resources.{name}")
     with document.locating_errors():
         builder = _Builder(flags, to_run)
-        name, point = "", dict[str, Plain]()
+        name, tags, point = "", tuple[str, ...](), dict[str, Plain]()
         for point, spec in document.points():
             builder.add(map_text(point, _typed_for_display), spec)
-            name = name or structure(str, spec.get("name") or document.path.stem, ("name",))
+            if not name:
+                name = structure(str, spec.get("name") or document.path.stem, ("name",))
+                tags = structure(tuple[str, ...], spec.get("tags") or [], ("tags",))
+        builder.add_gathering_steps()
         if OWN_OUTPUT in name:
             raise BadValue(("name",), "${output} is a task's folder, and cannot be part of a name. Remove it.")
         warnings = dict.fromkeys(map(document.locate, builder.warnings(swept=point)))
-        return Job(name, builder.tasks(), tuple(warnings))
+        return Job(name, builder.tasks(), (*document.warnings, *warnings), tags)
 
 
 def shared_options(document: Document) -> Options:
@@ -93,33 +128,82 @@ class _Builder:
         self._option_texts: dict[int, str] = {}
         self._orders: dict[object, list[str]] = {}
         self._option_sizes: dict[str, int] = {}
-        self._nodes: dict[tuple[str | _Node, ...], _Node] = {}
+        self._nodes: dict[tuple[object, ...], _Node] = {}
         self._step_rank: dict[str, int] = {}
         self._task_count = 0
+        self._points: list[_Point] = []
+        # By a gather's name, its groups by the values of the keys that it does not gather over.
+        self._groups: dict[str, dict[str, _Group]] = {}
 
-    def add(self, point: RawSpec, spec: RawSpec) -> None:
-        """Adds the steps of the spec as resolved at one point, reusing the nodes of equal steps at earlier points."""
+    def add(self, values: RawSpec, spec: RawSpec) -> None:
+        """Adds the steps of the spec as resolved at one point, up to those that have to wait for all the points."""
         steps = self._parse(spec)
-        nodes_at_point: dict[str, _Node] = {}
-        edges = {name: (*step.reads, *step.follows) for name, (step, _, _) in steps.items()}
+        edges = {name: (*step.reads, *step.follows, *_gathered_steps(step)) for name, (step, _, _) in steps.items()}
         if (shape := tuple(edges.items())) not in self._orders:
             self._orders[shape] = _dependency_order(edges)
-        for name in self._orders[shape]:
-            step, identity, size = steps[name]
-            predecessors = {other: nodes_at_point[other] for other in (*step.reads, *step.follows)}
-            self._step_rank.setdefault(name, len(self._step_rank))
-            key: tuple[str | _Node, ...] = (identity, *predecessors.values())
-            if key not in self._nodes:
-                check_against_earlier(step, lambda earlier: nodes_at_point[earlier].step, to_run=self._to_run)
-                self._nodes[key] = _Node(step, predecessors, point)
-                count = step.shards + (step.shards > 1)
-                self._task_count += count
-                self._tasks_size += count * (size + sum(map(text_size, point.values())))
-                _check_size(self._tasks_size, name)
-            node = nodes_at_point[name] = self._nodes[key]
-            node.point = {axis: value for axis, value in node.point.items() if point[axis] == value}
-        if self._task_count > MAX_TASKS:
-            raise BadValue(("steps",), f"a run may have {MAX_TASKS} tasks. Use fewer sweep points or shards.")
+            for name in self._orders[shape]:
+                self._step_rank.setdefault(name, len(self._step_rank))
+        self._points.append(point := _Point(values, [steps[name] for name in self._orders[shape]]))
+        self._advance(point, complete=())
+
+    def add_gathering_steps(self) -> None:
+        """Call it after the last point. A step that gathers another is added once that one is, at every point."""
+        while waiting := Counter(step.task.step for point in self._points for step, _, _ in point.waiting):
+            complete = self._step_rank.keys() - waiting.keys()
+            if sum(self._advance(point, complete) for point in self._points) == 0:
+                problem = f"the steps {', '.join(waiting)} gather each other at different points. Remove a reference."
+                raise BadValue(("steps", next(iter(waiting))), problem)
+
+    def _advance(self, point: _Point, complete: Collection[str]) -> int:
+        """Adds the point's steps that gather only `complete` ones, and returns how many those were."""
+        before, point.waiting = point.waiting, []
+        for step, identity, size in before:
+            is_ready = not point.waiting or all(name in point.nodes for name in (*step.reads, *step.follows))
+            if is_ready and all(name in complete for name in _gathered_steps(step)):
+                self._add_step(point, step, identity, size)
+            else:
+                point.waiting.append((step, identity, size))
+        return len(before) - len(point.waiting)
+
+    def _add_step(self, point: _Point, step: Step, identity: str, size: int) -> None:
+        """Reuses the node of an equal step at an earlier point."""
+        name, nodes = step.task.step, point.nodes
+        predecessors = {other: nodes[other] for other in (*step.reads, *step.follows)}
+        gathered = {other: self._group(other, gather, point, name) for other, gather in step.task.gathers.items()}
+        key = (identity, *predecessors.values(), *gathered.values())
+        if key not in self._nodes:
+            check_against_earlier(step, point.step_named, to_run=self._to_run)
+            self._nodes[key] = _Node(step, predecessors, point.values, gathered)
+            count = step.shards + (step.shards > 1)
+            self._task_count += count
+            size += sum(map(text_size, point.values.values()))
+            self._tasks_size += count * (size + _ID_SIZE * sum(len(group.pairs) for group in gathered.values()))
+            _check_size(self._tasks_size, name)
+            if self._task_count > MAX_TASKS:
+                raise BadValue(("steps",), f"a run may have {MAX_TASKS} tasks. Use fewer sweep points or shards.")
+        node = nodes[name] = self._nodes[key]
+        node.point = {axis: value for axis, value in node.point.items() if point.values[axis] == value}
+
+    def _group(self, name: str, gather: Gather, point: _Point, reader: str) -> _Group:
+        """What the step `reader` gathers at this point."""
+
+        def others(values: RawSpec) -> str:
+            gathered = (*gather.over, *gather.mean_over)
+            return repr([value for key, value in values.items() if key not in gathered]) if gather.over else ""
+
+        if name not in self._groups:
+            for key in (*gather.over, *gather.mean_over):
+                if key not in point.values:
+                    choice = suggest(key, point.values) if point.values else "Add it to `sweep`, or remove it here."
+                    raise BadValue(("steps", reader), f"{as_written(name)} names {key}, which is not swept. {choice}")
+            groups = self._groups[name] = defaultdict(_Group)
+            for each in self._points:
+                if all(step in each.nodes for step in gather.steps):
+                    groups[others(each.values)].pairs[each.nodes[gather.step], each.nodes[gather.steps[-1]]] = None
+        group = self._groups[name][others(point.values)]
+        if gather.metric:
+            point.nodes[name] = next(iter(group.pairs))[0]
+        return group
 
     def warnings(self, swept: Iterable[str]) -> list[BadValue]:
         # A task keeps a swept key in its point unless another value of that key gives the very same task.
@@ -162,7 +246,7 @@ class _Builder:
         if id(task.options) not in self._option_texts:
             self._option_texts[id(task.options)] = json.dumps(unstructure(task.options), sort_keys=True)
         settings = task.settings and json.dumps(task.settings, sort_keys=True)
-        work = (task.step, task.lane, settings, task.command, task.cache, task.files, task.code)
+        work = (task.step, task.lane, settings, task.command, task.cache, task.files, task.code, *task.gathers)
         return repr((work, step.shards, step.reads, step.follows)) + self._option_texts[id(task.options)]
 
     def tasks(self) -> tuple[Task, ...]:
@@ -170,7 +254,7 @@ class _Builder:
         by_step = sorted(nodes, key=lambda node: self._step_rank[node.step.task.step])
         place = {node: index for index, node in enumerate(by_step)}
         # Tasks are easiest to read grouped by step. That is a dependency order too, unless the sweep changes the edges.
-        if all(place[other] < place[node] for node in nodes for other in node.predecessors.values()):
+        if all(place[other] < place[node] for node in nodes for other in _earlier_nodes(node)):
             nodes = by_step
         totals, seen = Counter(node.step.task.step for node in nodes), Counter[str]()
         tasks: list[Task] = []
@@ -180,6 +264,17 @@ class _Builder:
             seen[name] += 1
             tasks += _expand_shards(node)
         return tuple(tasks)
+
+
+def _gathered_steps(step: Step) -> list[str]:
+    return [name for gather in step.task.gathers.values() for name in gather.steps]
+
+
+def _earlier_nodes(node: _Node) -> list[_Node]:
+    """Those that it only gathers, and then those that must succeed."""
+    required = list(node.predecessors.values())
+    gathered = dict.fromkeys(other for group in node.gathered.values() for other in group.nodes)
+    return [*(other for other in gathered if other not in required), *required]
 
 
 def _section(spec: RawSpec, name: str) -> RawSpec:
@@ -212,12 +307,22 @@ def _dependency_order(edges: dict[str, tuple[str, ...]]) -> list[str]:
 
 def _expand_shards(node: _Node) -> list[Task]:
     """The node's one task, or a task for each shard followed by a CPU task that merges their outputs."""
-    step = node.step
+    step, needs = node.step, tuple(other.id for other in _earlier_nodes(node))
+    gathers = {
+        name: replace(
+            step.task.gathers[name],
+            tasks=tuple(each.id for each, _ in group.pairs),
+            scored_by=tuple(scorer.id for _, scorer in group.pairs),
+        )
+        for name, group in node.gathered.items()
+    }
     task = replace(
         step.task,
         id=node.id,
         point=node.point,
-        needs=tuple(other.id for other in node.predecessors.values()),
+        needs=needs,
+        optional_needs=len(needs) - len(node.predecessors),
+        gathers=gathers,
         follows=tuple(node.predecessors[name].id for name in step.follows),
         inputs={name: node.predecessors[name].id for name in step.reads},
     )

@@ -1,7 +1,7 @@
 """What OmegaConf does for a spec: merging, overrides and interpolation. Values go in and come out as plain data."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from ..base.errors import BadValue, Key, suggest
 from ..base.typed import OUTPUT_PREFIX, OWN_OUTPUT, Plain
 from ..base.yaml_text import MAX_EXPANDED_BYTES
 from .expansion_limits import MAX_CHAIN_LENGTH, MAX_EXPANDED
+from .gathers import BEST, OUTPUTS
 from .schema import map_text
 from .tree import RawSpec, flatten, names_in
 
@@ -49,6 +50,8 @@ def resolve(spec: RawSpec, point: Mapping[str, Plain], section: str | None = Non
     OmegaConf.register_resolver(
         "output", lambda step: f"{OUTPUT_PREFIX}{step}}}", replace=True, annotation_validation="off"
     )
+    for kind in (OUTPUTS, BEST):
+        OmegaConf.register_resolver(kind, _gather_resolver(kind), replace=True, annotation_validation="off")
     with _explaining(spec), _budget(_SPARE_INTERPOLATIONS + MAX_CHAIN_LENGTH * repr(spec).count("${")):
         config = _create(map_text(spec, _with_own_output))
         for key, value in point.items():
@@ -57,6 +60,10 @@ def resolve(spec: RawSpec, point: Mapping[str, Plain], section: str | None = Non
         if _COMPUTED.search(repr((spec, point))) and _resolved_size(node, {}) > MAX_EXPANDED_BYTES:
             raise BadValue((), f"the spec's ${{...}} expand to more than {MAX_EXPANDED}. Use fewer.")
         return OmegaConf.to_container(node, resolve=True, throw_on_missing=True) if OmegaConf.is_config(node) else node
+
+
+def _gather_resolver(kind: str) -> Callable[..., str]:
+    return lambda *arguments: f"{OUTPUT_PREFIX}{kind}:{','.join(map(str, arguments))}}}"
 
 
 def _create(spec: RawSpec) -> DictConfig:
@@ -142,6 +149,7 @@ def _explain(error: errors.OmegaConfBaseException, spec: RawSpec) -> BadValue:
             hint += f" {_SHELL_HINT}"
         return BadValue(key, f"${{{quoted[1]}}} names nothing in the spec. {hint}")
     if isinstance(error, errors.GrammarParseError | errors.UnsupportedInterpolationType):
-        fix = f"Write ${{vars.NAME}}, ${{output}} or ${{output:STEP}}. {_SHELL_HINT}"
+        forms = "${vars.NAME}, ${output}, ${output:STEP}, ${outputs:STEP} or ${best:STEP,METRIC,min}"
+        fix = f"Write {forms}. {_SHELL_HINT}"
         return BadValue(key, f"cannot read the ${{...}} here ({message}). {fix}")
     return BadValue(key, message)

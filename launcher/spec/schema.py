@@ -10,6 +10,7 @@ from ..base.typed import OUTPUT_PREFIX, THIS_STEP, Plain
 from ..base.units import Duration, SharedMemory, Size
 from ..hardware.target import GpuRequest
 from ..lane import Shard, setting
+from .gathers import Gather
 from .rule_choices import Rewrites, RuleChoices
 
 _OUTPUT_REFERENCE = re.compile(re.escape(OUTPUT_PREFIX) + r"([^}]*)\}")
@@ -98,11 +99,25 @@ class Task:
     shard: Shard | None = None
     # The ids of the shards, if this task combines them.
     merges: tuple[str, ...] = ()
+    # Its `${outputs:...}` and `${best:...}`, by the name in their `${output:NAME}`.
+    gathers: dict[str, Gather] = field(default_factory=dict)
+    # How many of the first `needs` are only gathered. They have to end before it starts, and need not succeed.
+    optional_needs: int = 0
+    # Whether it runs even if its output is in the cache, which it then replaces.
+    is_forced: bool = False
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        """The ids of the tasks that must succeed first."""
+        return self.needs[self.optional_needs :]
 
     @property
     def label(self) -> str:
-        point = " ".join(f"{key.removeprefix('vars.')}={value}" for key, value in self.point.items())
-        return f"{self.id} ({point})" if point else self.id
+        return f"{self.id} ({describe_point(self.point)})" if self.point else self.id
+
+
+def describe_point(point: Mapping[str, object]) -> str:
+    return " ".join(f"{key.removeprefix('vars.')}={value}" for key, value in point.items())
 
 
 def map_text(value: object, change: Callable[[str], object]) -> Any:

@@ -23,7 +23,9 @@ from ..hardware.probes.masks import MASKS
 from ..hardware.target import GpuRequest
 from ..lane import Lane, LaneError, setting
 from ..plugins import lane_versions, load_lane
+from .gathers import Gather, is_gather, parse_gather
 from .schema import Options, Parallel, Task, referenced_steps
+from .tree import merged
 
 OPTION_KEYS = tuple(typed_fields(Options))
 
@@ -62,7 +64,7 @@ class Step:
 
     task: Task
     shards: int
-    # The steps whose output it reads.
+    # The steps whose output at the same point it reads. What it reads of other points is in the task's `gathers`.
     reads: tuple[str, ...]
     # The steps that its `needs` key lists.
     follows: tuple[str, ...]
@@ -136,21 +138,27 @@ def parse_step(
     parts = {"with": raw_step.get("with"), "command": task.command, "env": task.options.env}
     edges = {part: referenced_steps(value) for part, value in parts.items()}
     edges |= {"inputs": referenced_steps(raw_step.get("inputs")), "needs": list(keys.needs)}
+    gathers: dict[str, Gather] = {}
     for part, others in edges.items():
         for other in others:
-            if other not in step_names:
+            if is_gather(other) and part != "needs":
+                gathers[other] = parse_gather(other, step_names, (*key, part))
+            elif other not in step_names:
                 raise BadValue((*key, part), f"there is no step {other!r}. {suggest(other, step_names)}")
     # Taken from the prepared settings, since a lane may have dropped an input that it will not use.
     reads = referenced_steps(task.settings) + edges["command"] + edges["env"] + edges["inputs"]
+    if gathers:
+        task = replace(task, gathers={name: gathers[name] for name in reads if name in gathers})
+        reads = [name for name in reads if name not in gathers]
     return Step(task, keys.shards, tuple(dict.fromkeys(reads)), keys.needs, settings)
 
 
-def check_against_earlier(step: Step, earlier: Callable[[str], Step], *, to_run: bool = True) -> None:
-    """Runs the lane's `require` and `check`. `earlier` returns an earlier step by its name."""
+def check_against_earlier(step: Step, earlier: Callable[[str], Step | None], *, to_run: bool = True) -> None:
+    """Runs the lane's `require` and `check`. `earlier` returns the step that makes an output, if one step does."""
 
     def origin(path: Path) -> object:
-        names = referenced_steps(str(path))
-        return earlier(names[0]).settings if names else None
+        maker = next(map(earlier, referenced_steps(str(path))), None)
+        return maker and maker.settings
 
     if step.task.lane:
         lane = load_lane(step.task.lane)
@@ -181,8 +189,7 @@ def _locating_lane_errors(key: Key) -> Iterator[None]:
 
 def _step_options(raw_step: Mapping[str, Plain], shared: Mapping[str, Plain], flags: Flags, key: Key) -> Options:
     """The spec's options, overridden by the step's and then by the command line's flags."""
-    merged = {name: _merged(shared.get(name), raw_step.get(name)) for name in OPTION_KEYS}
-    options = parse_options(merged, key)
+    options = parse_options({name: merged(shared.get(name), raw_step.get(name)) for name in OPTION_KEYS}, key)
     resources = options.resources
     declines_gpu = "gpu" in structure(dict[str, Plain], raw_step.get("resources")) and resources.gpu.count == 0
     if flags.gpu is not None and not declines_gpu:
@@ -192,16 +199,6 @@ def _step_options(raw_step: Mapping[str, Plain], shared: Mapping[str, Plain], fl
     if resources.gpu.count <= 1 and resources.nodes == 1:
         resources = replace(resources, parallel=Parallel.REPLICATED)
     return replace(options, resources=resources)
-
-
-def _merged(shared: Plain, overriding: Plain) -> Plain:
-    """Merges mappings deeply. A null inside a mapping is kept, so that a step can unset a shared value."""
-    if not isinstance(shared, dict) or not isinstance(overriding, dict):
-        return shared if overriding is None else overriding
-    return shared | {
-        name: _merged(shared.get(name), value) if isinstance(value, dict) else value
-        for name, value in overriding.items()
-    }
 
 
 def _lane_task(task: Task, keys: _StepKeys, raw_settings: Plain, key: Key) -> tuple[Task, object]:

@@ -42,3 +42,12 @@ def names_in(spec: RawSpec, section: str) -> list[str]:
     if not isinstance(entries := spec.get(section), dict):
         return []
     return [*entries, *flatten(entries)] if section == "vars" else list(entries)
+
+
+def merged(base: Plain, overriding: Plain) -> Plain:
+    """Merges mappings deeply. A null inside a mapping is kept, so that it can unset a value of `base`."""
+    if not isinstance(base, dict) or not isinstance(overriding, dict):
+        return base if overriding is None else overriding
+    return base | {
+        name: merged(base.get(name), value) if isinstance(value, dict) else value for name, value in overriding.items()
+    }

@@ -6,11 +6,11 @@ It is only a hint: an append is lost on a full disk, and can be on NFS when two 
 from contextlib import suppress
 from pathlib import Path
 
-_NAME = "changes"
+CHANGES_FILE = "changes"
 
 
 def note_change(run_folder: Path, task_id: str) -> None:
-    with suppress(OSError), (run_folder / _NAME).open("ab", buffering=0) as file:
+    with suppress(OSError), (run_folder / CHANGES_FILE).open("ab", buffering=0) as file:
         file.write(f"{task_id}\n".encode())
 
 
@@ -18,7 +18,7 @@ class Changes:
     """Reads what is noted from now on."""
 
     def __init__(self, run_folder: Path) -> None:
-        self._path, self._offset = run_folder / _NAME, 0
+        self._path, self._offset = run_folder / CHANGES_FILE, 0
         with suppress(OSError):
             self._offset = self._path.stat().st_size
 

@@ -93,6 +93,11 @@ class Code:
         changed = (name for name, old in earlier.files.items() if self.files.get(name, old).digest != old.digest)
         self.first_digests = {name: earlier.files[name].digest for name in changed} | earlier.first_digests
 
+    def differences_from(self, earlier: "Code") -> list[str]:
+        """The names of the files that were edited, added or removed. If nothing was listed then, none is known."""
+        before, now = ({name: file.digest for name, file in each.files.items()} for each in (earlier, self))
+        return [name for name in before | now if before and before.get(name) != now.get(name)]
+
     def move_to_snapshot(self, run: Run, root: Path, *, shares_files: bool) -> None:
         """Points each file at its copy, which is what the job will run. A file with no copy is used where it is."""
         digests = Digests(run.home)

@@ -2,14 +2,37 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
 from ..base.files import try_lock
 
 CACHE_FORMAT = 1
+
+_NAME = ".launch"
+
+
+def repository_around(directory: Path) -> Path | None:
+    return next((folder for folder in (directory, *directory.parents) if os.path.exists(folder / ".git")), None)  # noqa: PTH110
+
+
+def _project_folders_above(directory: Path) -> Iterator[Path]:
+    """Up to the top of the git repository. The home folder holds many projects, and a job's snapshot is one itself."""
+    top, home = repository_around(directory), Path(os.path.expanduser("~"))  # noqa: PTH111 (this one never raises)
+    for below, folder in pairwise((directory, *directory.parents)):
+        if below == top or folder.name == _NAME or home.is_relative_to(folder):
+            return
+        yield folder
+
+
+def _is_ours(state_folder: Path) -> bool:
+    """Another user's, as in /tmp, is not this project's."""
+    with suppress(OSError):
+        return (state_folder / "runs").stat().st_uid == os.getuid()
+    return False
 
 
 @dataclass(frozen=True)
@@ -18,7 +41,12 @@ class Home:
 
     @classmethod
     def find(cls) -> Self:
-        return cls(Path(os.environ.get("LAUNCH_HOME") or ".launch").expanduser().absolute())
+        """LAUNCH_HOME, or else the nearest `.launch` in the project, or else a new one in the working folder."""
+        if named := os.environ.get("LAUNCH_HOME"):
+            return cls(Path(named).expanduser().absolute())
+        here = Path.cwd()
+        above = (folder / _NAME for folder in _project_folders_above(here))
+        return cls(here / _NAME if (here / _NAME).exists() else next(filter(_is_ours, above), here / _NAME))
 
     @property
     def runs(self) -> Path:

@@ -52,13 +52,22 @@ class Interpreters:
 class KeyMaker:
     """Makes the keys of one job's tasks, reading each file once."""
 
-    def __init__(self, home: Home, directory: str, code: Code, interpreters: Interpreters, digests: Digests) -> None:
+    def __init__(
+        self,
+        home: Home,
+        directory: str,
+        tasks: Mapping[str, Task],
+        code: Code,
+        interpreters: Interpreters,
+        digests: Digests,
+    ) -> None:
+        self._tasks = tasks
         self._directory, self._code, self._interpreters, self._digests = directory, code, interpreters, digests
         self._group = cache(lambda index: _hashed(code.current(index, home, digests)))
         self._packages: dict[int, tuple[Mapping[str, object], str]] = {}
 
     def key(self, task: Task, plan: Plan, upstream: Mapping[str, str], copies: Sequence[str] = ()) -> CacheKey | None:
-        """None for a task whose code is not known.
+        """None for a task whose code is not known. A task that gathers must come from `gather`.
 
         `upstream` has, by task id, the identity of each task that this one needs. `copies` are read in place of
         `task.files`. The names of steps, the card, and a lane's file names are left out of the hash, so that a renamed
@@ -75,6 +84,8 @@ class KeyMaker:
         except OSError as error:
             raise LaunchError(f"cannot read {error.filename}, an input of {task.id}: {error.strerror}.") from None
         outputs = {step: upstream[task_id] for step, task_id in task.inputs.items()}
+        for name, gather in task.gathers.items():
+            outputs[name] = digest_of([(self._tasks[other].point, upstream[other]) for other in gather.tasks])
         settings = {name: value for name, value in task.settings.items() if name not in task.speed_settings}
         resources, code = task.options.resources, list(map(self._group, self._code.groups_of[task.id]))
         packages, packages_digest = self._packages_of(task)

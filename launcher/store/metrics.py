@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import TypeGuard
 
 from ..base.files import open_regular
 from ..base.secrets import MARK, hide, hide_in_childs_text
@@ -154,3 +155,8 @@ def read_warnings(path: Path) -> list[str]:
     distinct = list(dict.fromkeys(line for line in (lines[:-1] if is_cut else lines) if line.strip()))
     shown = [shorten(line, _LONGEST_WARNING) for line in distinct[:_MOST_WARNINGS]]
     return shown + [f"its warnings are too long to show in full. See {path}."] * (is_cut or shown != distinct)
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    """Whether it can be plotted and compared, which rules out booleans, NaN and the infinities."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300

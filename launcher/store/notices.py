@@ -5,6 +5,8 @@ Each is the name of an empty file. The files are made when the run is submitted,
 
 import errno
 import os
+import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +36,7 @@ def clear_notices(run: Run) -> None:
     """For a run that starts again."""
     for path in (run.cancel_request, *(run.folder / name for name in _FULL_NAMES.values())):
         path.unlink(missing_ok=True)
+    shutil.rmtree(run.task_cancel_requests, ignore_errors=True)
 
 
 def reserve_notices(run: Run) -> None:
@@ -56,6 +59,13 @@ def note_cancel(run: Run) -> None:
     except OSError as error:
         if not shortage(error, run.folder):
             raise
+
+
+def note_task_cancels(run: Run, task_ids: Iterable[str]) -> None:
+    """Unlike the cancel of a whole run, this needs space on the disk."""
+    run.task_cancel_requests.mkdir(exist_ok=True)
+    for task_id in task_ids:
+        (run.task_cancel_requests / task_id).touch()
 
 
 def note_full_disk(run: Run, error: OSError) -> None:

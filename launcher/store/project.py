@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from ..base.errors import BadValue
 from ..base.files import expand_glob, read_json, write_json
 from .digests import digest_of
-from .home import Home
+from .home import Home, repository_around
 
 # A folder with more entries than this is not searched for code.
 MOST_ENTRIES = 100_000
@@ -45,9 +45,7 @@ class Project:
 
     def __init__(self, directory: Path, home: Home) -> None:
         self.directory = directory
-        self.root = next(
-            (folder for folder in (directory, *directory.parents) if (folder / ".git").exists()), directory
-        )
+        self.root = repository_around(directory) or directory
         self._home = home
         self._results_file = home.path / "projects" / f"{digest_of(str(self.root))[:24]}.json"
         self._is_file = cache(os.path.isfile)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Self
 
+from ..base.typed import Plain
 from ..rules.failures import Diagnosis
 from ..rules.plan import Plan
 from ..spec.schema import Task
@@ -53,6 +54,25 @@ class Snapshot:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Submitted:
+    """How a run was asked for, at first or by a resume. No secret's value is in it."""
+
+    time: float = 0
+    # Empty for a run from Python.
+    command_line: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()
+    # The git commit that was checked out, and the name of the file in the run's folder with what was not committed.
+    commit: str | None = None
+    diff: str | None = None
+    # For a resume: whether it was told to go on with today's code, the files that had changed, and each changed option.
+    takes_code: bool = False
+    changed_files: tuple[str, ...] = ()
+    changed_options: tuple[str, ...] = ()
+    # The ids of the lanes' tasks that may go on from their checkpoints although these changes give them other keys.
+    continued: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunRecord:
     format: int = FORMAT
     name: str
@@ -75,6 +95,21 @@ class RunRecord:
     versions: dict[str, str] = field(default_factory=dict)
     # By task id, the operations that `check` counted. Later estimates of time scale by them.
     flops: dict[str, float] = field(default_factory=dict)
+    tags: tuple[str, ...] = ()
+    submitted: Submitted = field(default_factory=Submitted)
+    # The values that the command line gave to single keys, which tell this run's tasks from those of other runs.
+    fixed: dict[str, Plain] = field(default_factory=dict)
+    # The resumes that changed the code or an option.
+    resumes: tuple[Submitted, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pick:
+    """The winner of a `${best:...}`, with the value of its metric. For a mean, `point` lacks the averaged keys."""
+
+    task: str
+    point: dict[str, Plain]
+    value: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +148,8 @@ class TaskStatus:
     phases: dict[str, float] = field(default_factory=dict)
     # From 0 to 1, the share of the last attempt's time in which its cards ran a kernel.
     gpu_busy: float | None = None
+    # By the text of each `${best:...}` that the task read.
+    picks: dict[str, Pick] = field(default_factory=dict)
 
     def lost(self, detail: str) -> Self:
         """As a failure whose worker ended without recording a result."""

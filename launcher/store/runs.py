@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from ..base import secrets, site
-from ..base.errors import Damaged, LaunchError, suggest
+from ..base.errors import Damaged, LaunchError
 from ..base.files import open_regular, read_json, reading_record, write_text
 from ..base.text import shorten, storable
 from ..base.typed import structure, unstructure
@@ -24,9 +24,9 @@ from .git import REPOSITORY_VARIABLES
 from .home import Home
 from .records import FORMAT, Cause, RunRecord, State, TaskStatus
 
-_RECORD = "run.json"
+RECORD_FILE = "run.json"
 _SPARE_RECORD = "run.spare.json"
-_STATUS = "status.json"
+STATUS_FILE = "status.json"
 _MOST_PROGRESS_BYTES = 2**20
 _LONGEST_LABEL = 100
 # No count of items, and no Unix time, is this large.
@@ -39,14 +39,18 @@ def _warn(message: str) -> None:
 
 
 def run_ids(home: Home) -> list[str]:
-    return sorted(folder.name for folder in home.runs.glob("[!.]*") if _was_published(folder))
+    with suppress(FileNotFoundError, NotADirectoryError):
+        runs = str(home.runs)
+        names = (name for name in os.listdir(runs) if not name.startswith("."))  # noqa: PTH208 (this is a hot loop)
+        return sorted(name for name in names if _was_published(f"{runs}/{name}"))
+    return []
 
 
-def _was_published(folder: Path) -> bool:
+def _was_published(folder: str) -> bool:
     """Even a run that has lost both copies of its record is known, by a task that has had an attempt."""
-    if any(os.path.lexists(folder / name) for name in (_RECORD, _SPARE_RECORD)):
+    if any(os.path.lexists(f"{folder}/{name}") for name in (RECORD_FILE, _SPARE_RECORD)):
         return True
-    for path in folder.glob(f"tasks/*/{_STATUS}"):
+    for path in Path(folder).glob(f"tasks/*/{STATUS_FILE}"):
         with suppress(OSError, Damaged):
             if read_json(TaskStatus, path).attempts:
                 return True
@@ -54,7 +58,10 @@ def _was_published(folder: Path) -> bool:
 
 
 def overall_state(statuses: Iterable[TaskStatus]) -> State:
-    states = {status.state for status in statuses}
+    return state_of_all({status.state for status in statuses})
+
+
+def state_of_all(states: Collection[State]) -> State:
     if any(state.is_active for state in states):
         return State.RUNNING
     if State.CANCELLED in states:
@@ -86,15 +93,6 @@ class Run:
         """For a process that was given the state folder and the run's id as arguments."""
         return cls(Home(Path(home)), run_id)
 
-    @classmethod
-    def find(cls, home: Home, run_id: str | None) -> Self:
-        known = run_ids(home)
-        if not known:
-            raise LaunchError(f"there are no runs in {home.path}. Start one with `launch run`, or set LAUNCH_HOME.")
-        if run_id is not None and run_id not in known:
-            raise LaunchError(f"there is no run {run_id!r} in {home.path}. {suggest(run_id, known[-10:])}")
-        return cls(home, run_id or known[-1])
-
     @property
     def folder(self) -> Path:
         return self.home.runs / self.id
@@ -102,6 +100,17 @@ class Run:
     @property
     def cancel_request(self) -> Path:
         return self.folder / "cancel"
+
+    @property
+    def task_cancel_requests(self) -> Path:
+        """A folder with an empty file for each task that is cancelled by itself, named by its id."""
+        return self.folder / "cancel-tasks"
+
+    def cancelled_tasks(self) -> set[str]:
+        return {path.name for path in self.task_cancel_requests.glob("*")}
+
+    def is_cancelled(self, task_id: str) -> bool:
+        return self.cancel_request.exists() or (self.task_cancel_requests / task_id).exists()
 
     def publish(self, record: RunRecord) -> None:
         distinct = {id(task.options): task.options for task in record.tasks}
@@ -113,27 +122,28 @@ class Run:
         fields = unstructure(replace(record, tasks=()))
         # A plan holds inherited variables, such as XLA_FLAGS. Each worker plans again, from its own environment.
         text = json.dumps(fields | {"tasks": tasks, "plans": secrets.hide_in(fields["plans"])})
-        for name in (_RECORD, _SPARE_RECORD):
+        for name in (RECORD_FILE, _SPARE_RECORD):
             write_text(self.folder / name, text)
         vars(self)["record"] = record
+        vars(self).pop("tasks", None)
 
     @cached_property
     def record(self) -> RunRecord:
         try:
-            record = _read_record(self.folder / _RECORD)
+            record = _read_record(self.folder / RECORD_FILE)
         except Damaged as error:
             try:
                 record = _read_record(self.folder / _SPARE_RECORD)
             except Damaged:
                 raise Damaged(f"{error} Run the spec again: what was cached is kept.") from None
-            _warn(f"{self.folder / _RECORD} is damaged, so its spare copy is read.")
+            _warn(f"{self.folder / RECORD_FILE} is damaged, so its spare copy is read.")
         secrets.declare(name for task in record.tasks for name in task.options.secrets)
         return record
 
     def record_text(self) -> str:
         """Whatever can be read of the record and its spare copy."""
         text = ""
-        for name in (_RECORD, _SPARE_RECORD):
+        for name in (RECORD_FILE, _SPARE_RECORD):
             with suppress(OSError), open_regular(self.folder / name) as file:
                 text += file.read().decode(errors="replace")
         return text
@@ -224,7 +234,8 @@ class Run:
                 if max(abs(progress.done), abs(progress.total)) < _ABSURD_COUNT:
                     label = shorten(storable(secrets.hide_in_childs_text(progress.label)), _LONGEST_LABEL)
                     ends = progress.ends if abs(progress.ends or 0) < _ABSURD_TIME else None
-                    return replace(progress, label=label, ends=ends)
+                    values = {storable(secrets.hide_in_childs_text(name)): at for name, at in progress.values.items()}
+                    return replace(progress, label=label, ends=ends, values=values)
         return None
 
     def touched_tasks(self, *, strict: bool = False) -> set[str]:
@@ -242,7 +253,7 @@ class Run:
 
     def status(self, task_id: str, *, strict: bool = False) -> TaskStatus:
         """A damaged status counts as a failure, unless `strict`. `resume` then finds any finished output again."""
-        path = self.task_folder(task_id) / _STATUS
+        path = self.task_folder(task_id) / STATUS_FILE
         try:
             return _read_status(path)
         except FileNotFoundError:
@@ -255,7 +266,7 @@ class Run:
     def cost_so_far(self) -> float:
         """The sum over all statuses, which for speed are not validated."""
         total = 0.0
-        for path in (self.folder / "tasks").glob(f"*/{_STATUS}"):
+        for path in (self.folder / "tasks").glob(f"*/{STATUS_FILE}"):
             with suppress(OSError, ValueError, AttributeError, TypeError):
                 total += json.loads(path.read_bytes()).get("cost") or 0
         return total
@@ -265,7 +276,7 @@ class Run:
         folder.mkdir(exist_ok=True)
         # These may quote the child or the environment.
         hidden = {name: secrets.hide_in(fields[name]) for name in ("detail", "warnings", "plan")}
-        self._write_status(folder / _STATUS, json.dumps(fields | hidden))
+        self._write_status(folder / STATUS_FILE, json.dumps(fields | hidden))
         note_change(self.folder, task_id)
 
     def _write_status(self, path: Path, text: str) -> None:
@@ -298,7 +309,10 @@ def _check_references(record: RunRecord) -> None:
     for task in record.tasks:
         if task.id in earlier or not earlier.issuperset((*task.needs, *task.merges, *task.inputs.values())):
             raise ValueError(f"the task {task.id} is out of order")
-        if not task.inputs.keys() >= set(referenced_steps([task.settings, task.command, task.options.env])):
+        gathered = (other for gather in task.gathers.values() for other in (*gather.tasks, *gather.scored_by))
+        if not set(gathered).issubset(task.needs):
+            raise ValueError(f"the task {task.id} has lost a point that it gathers")
+        if not {*task.inputs, *task.gathers} >= set(referenced_steps([task.settings, task.command, task.options.env])):
             raise ValueError(f"the task {task.id} has lost an input")
         earlier.add(task.id)
     if not earlier or not all(0 <= index < len(record.plans) for index in record.plan_of.values()):

@@ -3,8 +3,10 @@
 import importlib
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..base import site
@@ -20,11 +22,13 @@ from .home import Home
 from .records import Snapshot
 from .repository import copy_repository
 from .runs import Run
+from .seals import files_in
 
 MOST_MIB = 1024
 
 # Left out even where nothing ignores them.
 _NEVER = (".git", ".venv", "__pycache__")
+_EARLIER = "snapshot-"
 
 
 def take_snapshot(run: Run, tasks: Sequence[Task], *, shares_files: bool, notify: Callable[[str], None]) -> Snapshot:
@@ -59,6 +63,49 @@ def take_snapshot(run: Run, tasks: Sequence[Task], *, shares_files: bool, notify
         moved=copies.moved,
         python_path=tuple(dict.fromkeys(map(copies.stored, importable))),
     )
+
+
+@contextmanager
+def replacing_snapshot(run: Run) -> Iterator[None]:
+    """For a block that takes a new snapshot. The earlier one stays beside it, and comes back if the block fails."""
+    earlier = run.folder / f"{_EARLIER}{len(_earlier_snapshots(run)) + 1}"
+    taken = (run.folder / "site.json").stat().st_mtime if (run.folder / "site.json").exists() else 0
+    earlier.mkdir()
+    names = [name for name in ("code", "packages") if (run.folder / name).exists()]
+    for name in names:
+        (run.folder / name).rename(earlier / name)
+    try:
+        yield
+    except BaseException:
+        for name in names:
+            shutil.rmtree(run.folder / name, ignore_errors=True)
+            (earlier / name).rename(run.folder / name)
+        earlier.rmdir()
+        raise
+    # What the jobs wrote into their working folder may be a checkpoint. It changed after site.json was written,
+    # as the rename below makes it do again, and the project's files were copied before that.
+    for name, status in _own_files(earlier / "code"):
+        if status.st_ctime > taken and not os.path.lexists(kept := run.folder / "code" / name):
+            with suppress(FileExistsError, NotADirectoryError):
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                if kept.parent.resolve().is_relative_to(run.folder.resolve()):
+                    (earlier / "code" / name).rename(kept)
+
+
+def _earlier_snapshots(run: Run) -> list[Path]:
+    return sorted(run.folder.glob(f"{_EARLIER}*"), key=lambda folder: (len(folder.name), folder.name))
+
+
+def _own_files(folder: Path) -> list[tuple[str, os.stat_result]]:
+    """Those of a snapshot, without its links and its git repository."""
+    files = files_in(folder) if folder.is_dir() else ()
+    return [(name, status) for name, status in files if stat.S_ISREG(status.st_mode) and ".git" not in Path(name).parts]
+
+
+def removed_since_last_snapshot(run: Run) -> list[Path]:
+    """The files that the snapshot before this one had, and this one lacks, by the paths that they had."""
+    names = (name for folder in _earlier_snapshots(run)[-1:] for name, _ in _own_files(folder))
+    return [run.folder / name for name in names if not os.path.lexists(run.folder / name)]
 
 
 class _Copies:

@@ -13,6 +13,7 @@ from .causes import Failure, explain_exit, full_disk, kernel_oom_kills
 from .checkpoints import CheckpointWatch, saved_files
 from .invocation import Invocation, start_child
 from .lease import Lease
+from .live_curves import SECONDS_BETWEEN_LOOKS, LiveCurves
 from .meter import OVER_BUDGET, Meter
 from .processes import Parent
 from .secrets import redacting, scrub_results
@@ -44,6 +45,8 @@ class Attempt:
     meter: Meter
     utilization: Utilization
     lease: Lease | None = None
+    # For a command. A lane reports its own progress.
+    curves: LiveCurves | None = None
 
     def supervise(self, parent: Parent) -> Failure | None:
         """Runs the child until it and all its descendants have ended. None if it succeeded."""
@@ -87,7 +90,10 @@ class Attempt:
                 return Failure(Cause.LOST, "a later attempt has taken over")
             if self.meter.is_over_budget():
                 return OVER_BUDGET
-            parent.wait(min(self.meter.pause, own_deadline - now, (self.deadline or math.inf) - now))
+            if self.curves:
+                self.curves.refresh()
+            pause = min(self.meter.pause, SECONDS_BETWEEN_LOOKS if self.curves else math.inf)
+            parent.wait(min(pause, own_deadline - now, (self.deadline or math.inf) - now))
         # A scheduler may signal the child too, whose status then says nothing about its work.
         return stop_reason(parent) if parent.stop_signal == signal.SIGTERM else None
 

@@ -9,6 +9,7 @@ from ..base.files import expand_glob
 from ..rules.plan import Plan
 from ..store.code import Code
 from ..store.digests import Digests, Stamp, digest_of, stamp_of
+from ..store.gathering import gather_in_run, outputs_read
 from ..store.key_changes import describe_changes, name_some
 from ..store.keys import CacheKey, Interpreters, KeyMaker, output_identity
 from ..store.outputs import damage
@@ -19,7 +20,9 @@ class Inputs:
     """Make it once the tasks that this one needs are done."""
 
     def __init__(self, run: Run, task_id: str, plan: Plan, code: Code) -> None:
-        self._run, self._task, self._plan, self._code = run, run.tasks[task_id], plan, code
+        self.gathered = gather_in_run(run, run.tasks[task_id])
+        self._run, self._task, self._plan, self._code = run, self.gathered.task, plan, code
+        self._read = outputs_read(self._task)
         self._files, self._digests = run.placed_task(task_id).files, Digests(run.home)
         self._is_keyed = task_id in run.keyed_tasks
         self._needs = {need: run.status(need) for need in self._task.needs}
@@ -36,7 +39,7 @@ class Inputs:
         Steps may hand an uncached output along and change it in place, and a key goes by what that holds now.
         """
         warnings = []
-        for need in (*self._task.inputs.values(), *self._task.merges):
+        for need in self._read:
             status = self._needs[need]
             if not (problem := damage(self._run, status)):
                 continue
@@ -56,7 +59,7 @@ class Inputs:
             matches = (path for pattern in self._task.input_globs for path in expand_glob(pattern, self._run.directory))
             if new := sorted(set(matches) - set(self._task.files)):
                 return f"{name_some(new)} came to match its inputs"
-        for need in (*self._task.inputs.values(), *self._task.merges):
+        for need in self._read:
             if self._needs[need].key and (problem := damage(self._run, self._needs[need])):
                 return f"the output of {need} changed ({problem})"
         # Files are read again only if their inodes have changed, as they do for a hard link or a restored time.
@@ -66,7 +69,7 @@ class Inputs:
     def _stamps(self) -> dict[str, Stamp | None]:
         paths = list(self._files)
         if self._is_keyed:
-            read = (self._needs[need] for need in (*self._task.inputs.values(), *self._task.merges))
+            read = (self._needs[need] for need in self._read)
             paths += [str(self._run.output(status)) for status in read if status.key is None]
         files = [str(file) for path in paths for file in self._digests.files_of(Path(path))]
         files += self._code.locations(self._task.id, self._run.home)
@@ -82,7 +85,8 @@ class Inputs:
                 recipe = status.recipe if need in self._task.follows else ""
                 output = self._run.home.path / str(status.output)
                 upstream[need] = f"{recipe}+{digests.of(output) if output.is_dir() else None}"
-        maker = KeyMaker(self._run.home, self._run.record.directory, self._code, Interpreters(os.environ), digests)
+        run = self._run
+        maker = KeyMaker(run.home, run.record.directory, run.tasks, self._code, Interpreters(os.environ), digests)
         return maker.key(self._task, self._plan, upstream, self._files)
 
 

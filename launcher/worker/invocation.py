@@ -16,8 +16,10 @@ from ..rules.here import LANE_COMMAND
 from ..rules.plan import Plan
 from ..rules.rule import LANE_ATTENTION, LANE_KERNELS
 from ..spec.schema import Task, fill_outputs
+from ..store.gathering import gather_folders, gather_in_run
 from ..store.runs import Run
 from .processes import signal_when_orphaned
+from .rendezvous import LOOPBACK, free_port, torchrun_defaults
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,10 @@ def build_invocation(
     run: Run, task: Task, plan: Plan, folder: Path, attempt: int, node: Shard | None = None
 ) -> Invocation:
     """`folder` is where the task writes."""
+    task = gather_in_run(run, task).task
     outputs = earlier_outputs(run, task)
-    by_step = {step: str(outputs[task_id]) for step, task_id in task.inputs.items()} | {THIS_STEP: str(folder)}
+    folders = {step: outputs[task_id] for step, task_id in task.inputs.items()} | gather_folders(run, task)
+    by_step = {step: str(path) for step, path in folders.items()} | {THIS_STEP: str(folder)}
     shard, node = task.shard or Shard(), node or Shard()
     filled = replace(plan, env=fill_outputs(plan.env, by_step))
     env = planned_environment(filled, {"PYTHONUNBUFFERED": "1", **os.environ}) | {
@@ -50,6 +54,8 @@ def build_invocation(
     if python_path := run.python_path(env.get("PYTHONPATH", "")):
         env["PYTHONPATH"] = python_path
     if task.lane is None:
+        if task.options.resources.nodes == 1:
+            env = torchrun_defaults(Shard(), plan.target.device_count, LOOPBACK, str(free_port(LOOPBACK))) | env
         return Invocation(fill_outputs(task.command, by_step), env, run.directory)
 
     # On several nodes a second start with the cache has been seen to hang.

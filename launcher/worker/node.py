@@ -2,9 +2,7 @@
 
 import os
 import signal
-import socket
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
 from ..base.errors import LaunchError, Refusal
@@ -14,48 +12,14 @@ from ..store.runs import Run
 from .allocation import Allocation, plan_for
 from .invocation import build_invocation, start_child
 from .processes import Parent
+from .rendezvous import free_port, past_proxies, rendezvous
 
 INDEX_VARIABLE = "SLURM_PROCID"
 
 
 def node_command(run: Run, task_id: str, folder: Path, address: str) -> list[str]:
-    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as free:
-        free.bind(("::1" if ":" in address else "127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port(address)
     return [sys.executable, "-P", "-m", __name__, str(run.home.path), run.id, task_id, str(folder), address, str(port)]
-
-
-def rendezvous(node: Shard, devices: int, address: str, port: str) -> dict[str, str]:
-    """The variables by which JAX, PyTorch and torchrun find the other nodes. A node's one process has all its cards."""
-    index, count = str(node.index), str(node.count)
-    torch = {"MASTER_ADDR": address, "MASTER_PORT": port, "NODE_RANK": index, "NNODES": count}
-    return {
-        "JAX_COORDINATOR_ADDRESS": f"{address}:{port}",
-        **({"JAX_COORDINATOR_BIND_ADDRESS": f"{address}:{port}"} if address.startswith("127.") else {}),
-        "JAX_NUM_PROCESSES": count,
-        "JAX_PROCESS_ID": index,
-        "JAX_LOCAL_DEVICE_IDS": ",".join(map(str, range(devices))),
-        **torch,
-        "WORLD_SIZE": count,
-        "RANK": index,
-        "LOCAL_RANK": "0",
-        # torchrun's defaults.
-        **{f"PET_{name}": value for name, value in torch.items()},
-        "PET_NPROC_PER_NODE": str(devices),
-    }
-
-
-def past_proxies(address: str, environment: Mapping[str, str]) -> dict[str, str]:
-    """Exempts the coordinator from any proxy. JAX reaches it with gRPC, which would send that to `https_proxy` too."""
-    if not any(name.lower().endswith("_proxy") for name in environment):
-        return {}
-    usual = environment.get("no_proxy") or environment.get("NO_PROXY", "")
-    lists = {name: environment.get(name) or usual for name in ("no_proxy", "NO_PROXY", "no_grpc_proxy")}
-    # Most programs read a star as "every host" only when it stands alone.
-    return {
-        name: hosts if hosts == "*" and name != "no_grpc_proxy" else f"{hosts},{address}".lstrip(",")
-        for name, hosts in lists.items()
-    }
 
 
 def main(home: str, run_id: str, task_id: str, folder: str, address: str, port: str) -> int:

@@ -4,9 +4,11 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from ..base.files import write_text
 from ..rules.plan import Plan
 from ..store import cache
 from ..store.code import Code
+from ..store.gathering import write_gather_folders
 from ..store.key_changes import name_some, save_parts
 from ..store.metrics import with_output
 from ..store.outputs import make_writable, prepare_to_publish, publish
@@ -35,9 +37,12 @@ class Production:
     def find(self, status: TaskStatus) -> TaskStatus | None:
         """A cache hit, or an output that an earlier worker published and did not live to record."""
         self._folders.drop_if_made_from_others(self._inputs.made_from, self._earlier_key)
-        if self.key and (hit := cache.lookup(self._run.home, self.key, status)):
+        hit = cache.lookup(self._run.home, self.key, status) if self.key else None
+        if self._task.is_forced and self._is_to_be_replaced(hit):
+            hit = None
+        if hit:
             self._warn_of_edits()
-            hit = replace(hit, warnings=(*hit.warnings, *self._warnings))
+            hit = self._inputs.gathered.note_in(replace(hit, warnings=(*hit.warnings, *self._warnings)))
             cache.record_hit(self._run, self._task.id, hit)
             return hit
         if not (output := self._folders.own_output).is_dir():
@@ -54,10 +59,18 @@ class Production:
         is_released = self._run.record.format == 1 and not any(self._inputs.versions)
         return self._succeeded(status, output, None) if is_released and not self._task.cache else None
 
+    def _is_to_be_replaced(self, hit: TaskStatus | None) -> bool:
+        """Whether the entry is what a forced task first found, and not what it has since published itself."""
+        marker, version = self._run.task_folder(self._task.id) / "replaces", str(hit and hit.version)
+        if not marker.exists():
+            write_text(marker, version)
+        return marker.read_text() == version
+
     def begin(self) -> Path:
         """The folder to work in, which holds what earlier attempts have left."""
         self._folder = self._folders.choose(self.key, self._earlier_key)
         make_writable(self._folder)
+        write_gather_folders(self._run, self._inputs.gathered.task)
         self._folders.note_start(self._folder, self._inputs)
         if self.key and self._inputs.key:
             save_parts(self._run.home, self._inputs.key)
@@ -105,7 +118,7 @@ class Production:
             recipe=None if is_in_cache else recipe,
         )
         status = with_output(status, self._run.home, output)
-        return replace(status, warnings=(*status.warnings, *self._warnings))
+        return self._inputs.gathered.note_in(replace(status, warnings=(*status.warnings, *self._warnings)))
 
     def _warn_of_edits(self) -> None:
         if edited := self._code.edited(self._task.id, self._run.home):

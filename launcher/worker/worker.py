@@ -28,6 +28,7 @@ from .causes import Failure
 from .folders import WorkingFolders
 from .invocation import Invocation, build_invocation, earlier_outputs
 from .lease import LeasedRun
+from .live_curves import LiveCurves
 from .meter import OVER_BUDGET, Meter
 from .node import node_command
 from .processes import Parent
@@ -42,7 +43,7 @@ class _Cancelled(BaseException):
 
 
 class Worker:
-    """SIGTERM means preemption, or a cancel if the run has a request for one, and SIGINT always a cancel.
+    """SIGTERM means preemption, or a cancel if the run or the task has a request for one, and SIGINT always a cancel.
 
     SIGHUP means that whoever supervised the worker is gone, and SIGUSR2 that its allocation is about to end.
     """
@@ -96,7 +97,7 @@ class Worker:
         self._run.set_status(self._task.id, self._status)
 
     def _is_cancelled(self) -> bool:
-        return self._parent.stop_signal == signal.SIGINT or self._run.cancel_request.exists()
+        return self._parent.stop_signal == signal.SIGINT or self._run.is_cancelled(self._task.id)
 
     def _count_and_may_retry(self, failure: Failure) -> bool:
         self._status, may_retry = count_failure(self._status, failure, self._task.options.retry)
@@ -236,6 +237,7 @@ class Worker:
             meter=meter,
             utilization=utilization,
             lease=self._lease,
+            curves=None if task.lane else LiveCurves(folder, run.progress_file(task.id)),
         ).supervise(self._parent)
         if self._lease:
             self._lease.check()

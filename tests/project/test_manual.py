@@ -34,7 +34,7 @@ def test_the_readme_links_to_every_page():
 @pytest.mark.slow
 def test_the_script_tutorial_runs_locally(workspace):
     page = sections("tutorial-script.md")
-    printed = follow(workspace, *(text for heading, text in page.items() if "Slurm" not in heading))
+    printed = follow(workspace, *(text for heading, text in page.items() if not heading.startswith(("5.", "6."))))
     assert "TRITON_F32_DEFAULT" in printed and "0.997" in printed and "2.965" in printed
     assert (workspace.path / "weight.txt").read_text() == "2.965\n"
     trained = [task for task in workspace.json("status")["tasks"] if task["step"] == "train"]
@@ -50,6 +50,7 @@ def test_the_script_tutorial_runs_locally(workspace):
     [
         ("cards.md", "NVIDIA H200"),
         ("commands.md", "results/greet"),
+        ("experiments.md", "is train.2 (lr=0.1)"),
         ("formats.md", '"succeeded"'),
         ("rules.md", "--xla_gpu_enable_triton_gemm=false"),
         ("spec.md", "hello cluster"),

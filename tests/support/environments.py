@@ -48,6 +48,16 @@ def transformers():
     return built("transformers", _torch_base(), ["torch==2.13.0", f"transformers=={version('transformers')}"])
 
 
+def hydra():
+    return built("hydra", sys.executable, ["hydra-core==1.3.8"])
+
+
+def optuna_and_pandas():
+    """A folder for PYTHONPATH, since the example that uses Optuna also imports launch."""
+    python = built("optuna", sys.executable, ["optuna>=4,<6", "pandas>=2", f"numpy=={version('numpy')}"])
+    return next(python.parents[1].glob("lib/*/site-packages"))
+
+
 def old_jax():
     without_cuda_libraries = ["--no-deps", "jax-cuda13-plugin==0.11.0", "triton==3.6.0"]
     return built("old-jax", sys.executable, ["jax==0.11.0", "jaxlib==0.11.0"], without_cuda_libraries)

@@ -165,7 +165,8 @@ class Workspace:
         return result
 
     def json(self, *arguments, status=0):
-        return json.loads(self.launch(*arguments, "--json", status=status).stdout)
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        return json.loads(self.launch(*arguments[:end], "--json", *arguments[end:], status=status).stdout)
 
     def start(self, *arguments, before=(), **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options

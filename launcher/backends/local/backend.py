@@ -1,18 +1,17 @@
 """This machine. Each run has a supervisor in a session of its own, so it does not depend on the terminal."""
 
 import os
-import subprocess
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
 from ...base.errors import Refusal
+from ...base.processes import start_detached
 from ...hardware.device import Device
 from ...hardware.probes import probe
 from ...hardware.target import Target, card_id, catalog_target, choose_target
 from ...spec.schema import Resources, Task
-from ...store.notices import note_cancel
+from ...store.notices import note_cancel, note_task_cancels
 from ...store.runs import Run
 from ...worker.processes import fork
 from ..backend import Activity, Backend
@@ -23,6 +22,8 @@ from .marks import processes_of
 
 
 class LocalBackend(Backend):
+    # Only the `launch` command sets this. A fork of a user's program would keep all its memory and its files' buffers.
+    may_fork = False
     _has_loaded_driver = False
     _cancellation: Cancellation | None = None
 
@@ -80,21 +81,15 @@ class LocalBackend(Backend):
             # The supervisor and its workers inherit the lock, so it is held for exactly as long as any of them lives.
             with (run.folder / "supervisor.log").open("ab") as log:
                 # A fork saves starting Python again. It is not safe beside other threads, or once a driver is loaded.
-                if len(os.listdir("/proc/self/task")) == 1 and not self._has_loaded_driver:  # noqa: PTH208
+                is_alone = len(os.listdir("/proc/self/task")) == 1  # noqa: PTH208
+                if self.may_fork and is_alone and not self._has_loaded_driver:
                     # The worker takes 15 ms to import, which `status` and `plan` are spared.
                     from .supervisor import become_supervisor
 
                     fork(lambda: become_supervisor(run, log.fileno(), lock.fileno()))
                     return
-                self._supervisor = subprocess.Popen(
-                    [sys.executable, "-P", "-m", f"{__package__}.supervisor", str(run.home.path), run.id],
-                    cwd=run.record.directory,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=[lock.fileno()],
-                    start_new_session=True,
-                )
+                arguments = [f"{__package__}.supervisor", str(run.home.path), run.id]
+                start_detached(arguments, run.record.directory, log, pass_fds=[lock.fileno()])
 
     def poll(self, run: Run, unfinished: Collection[str]) -> Activity:
         is_active = is_claimed(run) or (self._cancellation is not None and self.has_strays(run))
@@ -109,3 +104,6 @@ class LocalBackend(Backend):
         note_cancel(run)
         self._cancellation = self._cancellation or Cancellation(run)
         self._cancellation.advance()
+
+    def cancel_tasks(self, run: Run, task_ids: Collection[str]) -> None:
+        note_task_cancels(run, task_ids)

@@ -54,6 +54,8 @@ class Supervisor:
         self._ready: dict[Resources, deque[Task]] = defaultdict(deque)
         self._readiness = Readiness(self._states.__getitem__)
         self._waiting = {task.id for task in pending}
+        # By the id of each task that is cancelled by itself, when this was noticed.
+        self._cancelled_at: dict[str, float] = {}
         self._followers: dict[str, list[Task]] = defaultdict(list)
         for task in pending:
             for need in task.needs:
@@ -65,6 +67,7 @@ class Supervisor:
             if self._parent.stop_signal is not None or self._run.cancel_request.exists():
                 self._cancel()
                 break
+            self._cancel_single_tasks()
             self._start_what_fits()
             self._collect()
         learn_results(self._run)
@@ -135,7 +138,8 @@ class Supervisor:
             for follower in self._followers[task.id]:
                 self._enqueue_if_ready(follower)
             return
-        if status.state.is_active and (self._is_cancelling or self._run.cancel_request.exists()):
+        is_all_cancelled = self._is_cancelling or self._run.cancel_request.exists()
+        if status.state.is_active and (is_all_cancelled or task.id in self._cancelled_at):
             self._record(task.id, status := replace(status, state=State.CANCELLED, finished=time.time()))
         elif status.state.is_active and not was_killed and (failed := failed_on_full_disk(self._run, status)):
             self._record(task.id, failed)
@@ -147,10 +151,11 @@ class Supervisor:
                 return
             detail = f"its worker ended without a result (see {self._run.folder / 'supervisor.log'})"
             self._record(task.id, status.lost(detail))
-        if status.state != State.CANCELLED:
+        if status.state != State.CANCELLED or not is_all_cancelled:
             self._skip_followers(task)
 
     def _skip_followers(self, failed: Task) -> None:
+        """A follower that only gathers the task goes on without it."""
         followers = list(self._followers[failed.id])
         while followers:
             task = followers.pop()
@@ -158,6 +163,31 @@ class Supervisor:
                 self._waiting.remove(task.id)
                 self._record(task.id, skipped)
                 followers += self._followers[task.id]
+            else:
+                self._enqueue_if_ready(task)
+
+    def _cancel_single_tasks(self) -> None:
+        new = (self._run.cancelled_tasks() & self._run.tasks.keys()) - self._cancelled_at.keys()
+        self._cancelled_at |= dict.fromkeys(new, time.monotonic())
+        for pid, (task, _) in self._running.items():
+            if task.id in self._cancelled_at and pid not in self._parent.exited:
+                if task.id in new:
+                    os.kill(pid, signal.SIGINT)
+                self._hurry(pid, self._cancelled_at[task.id])
+        started = {task.id for task, _ in self._running.values()}
+        unstarted = [self._run.tasks[task_id] for task_id in new - started if self._states[task_id].is_active]
+        for resources in {task.options.resources for task in unstarted} & self._ready.keys():
+            self._ready[resources] = deque(task for task in self._ready[resources] if task.id not in new)
+        for task in unstarted:
+            self._waiting.discard(task.id)
+            self._record(task.id, replace(self._run.status(task.id), state=State.CANCELLED))
+        for task in unstarted:
+            self._skip_followers(task)
+
+    def _hurry(self, pid: int, cancelled_at: float) -> None:
+        """Wakes a cancelled worker in case it is stopped, and kills it once its time is up."""
+        deadline = cancelled_at + self._running[pid][0].options.resources.grace.seconds + WORKER_SECONDS
+        os.kill(pid, signal.SIGKILL if time.monotonic() > deadline else signal.SIGCONT)
 
     def _cancel(self) -> None:
         self._is_cancelling, started = True, time.monotonic()
@@ -167,8 +197,7 @@ class Supervisor:
             os.kill(pid, signal.SIGINT)
         while self._running:
             for pid in self._running.keys() - self._parent.exited.keys():
-                grace = self._running[pid][0].options.resources.grace.seconds
-                os.kill(pid, signal.SIGKILL if time.monotonic() > started + grace + WORKER_SECONDS else signal.SIGCONT)
+                self._hurry(pid, started)
             self._collect()
         for task_id in (*self._waiting, *(task.id for queue in self._ready.values() for task in queue)):
             self._record(task_id, replace(self._run.status(task_id), state=State.CANCELLED))

@@ -20,10 +20,11 @@ from ...hardware.target import ANY_CARD, GpuRequest, Target, catalog_target
 from ...plugins import load_lane
 from ...spec.schema import Resources, Task
 from ...store.garbage import Garbage
-from ...store.notices import note_cancel, shortage
+from ...store.notices import note_cancel, note_task_cancels, shortage
 from ...store.outputs import damage
 from ...store.records import Cause, TaskStatus
 from ...store.runs import Run
+from ...store.unfinished import WorkingPlaces
 from ..backend import Activity, Backend
 from ..claims import claim, is_claimed, still_running
 from ..polling import Backoff, ThrottledPoll
@@ -205,6 +206,11 @@ class ModalBackend(Backend):
             cancel_call(call)
         self._has_cancelled = True
 
+    def cancel_tasks(self, run: Run, task_ids: Collection[str]) -> None:
+        note_task_cancels(run, task_ids)
+        store, requests = self._store(run), (run.task_cancel_requests / task_id for task_id in task_ids)
+        store.upload({store.name(request): request for request in requests})
+
     def remove_run(self, run: Run) -> None:
         if (run.folder / SUBMISSION).exists():
             self._store(run).remove(run.folder)
@@ -222,6 +228,10 @@ class ModalBackend(Backend):
     def fetch_output(self, run: Run, status: TaskStatus) -> None:
         if (output := run.output(status)) and damage(run, status):
             self._store(run).download_output(output, is_sealed=status.version is not None)
+
+    def fetch_unfinished(self, run: Run, task_id: str, status: TaskStatus) -> None:
+        places = WorkingPlaces(run, task_id)
+        self._store(run).download_unfinished(places.possible(status.key), places.own)
 
     def collect_garbage(
         self, runs: Sequence[Run], ended: Collection[str], notify: Callable[[str], None], *, dry_run: bool

@@ -57,7 +57,8 @@ class Coordinator:
         self._readiness = Readiness(lambda task_id: self._summary.statuses[task_id].state)
         self._code = Code.read(run)
         self._published: object = None
-        self._is_cancelled = False
+        # The ids of the tasks that are cancelled, by themselves or with the whole run.
+        self._cancelled: set[str] = set()
         # By task id, when its call was first seen to have ended.
         self._ended_at: dict[str, float] = {}
         self._prepare_folders()
@@ -103,10 +104,10 @@ class Coordinator:
         # The budget is kept here, since a worker sees the others' costs only as they were when its container started.
         if is_spent(self._run.record.max_cost, summary.statuses.values()):
             self._run.cancel_request.touch()
-        if not self._is_cancelled and self._run.cancel_request.exists():
-            for call in summary.calls.values():
-                cancel_call(call)
-            self._is_cancelled = True
+        cancelled = set(self._run.tasks) if self._run.cancel_request.exists() else self._run.cancelled_tasks()
+        for task_id in (cancelled - self._cancelled) & summary.calls.keys():
+            cancel_call(summary.calls[task_id])
+        self._cancelled |= cancelled
         for task_id, outcome in outcomes.items():
             self._read(task_id)
             if outcome is not None:
@@ -149,7 +150,7 @@ class Coordinator:
         elif _is_timeout(outcome) and status.state == State.PENDING and status.cause == Cause.TIMEOUT:
             problem = None
         summary.statuses[task.id] = status
-        if problem and status.state.is_active and not self._is_cancelled:
+        if problem and status.state.is_active and task.id not in self._cancelled:
             summary.losses[task.id] = summary.losses.get(task.id, 0) + 1
             if summary.losses[task.id] > task.options.retry.lost:
                 self._mark(task.id, status.lost(problem))
@@ -158,7 +159,7 @@ class Coordinator:
     def _may_linger(self, task: Task, outcome: Outcome) -> bool:
         """A call that is cancelled or timed out ends at once, and its container only after the checkpoint."""
         waited = time.monotonic() - self._ended_at.setdefault(task.id, time.monotonic())
-        if outcome.error and (self._is_cancelled or _is_timeout(outcome)) and waited < _LINGERING_SECONDS:
+        if outcome.error and (task.id in self._cancelled or _is_timeout(outcome)) and waited < _LINGERING_SECONDS:
             with suppress(FileNotFoundError):
                 return presence_file(self._run, task.id).read_text() == self._summary.tickets[task.id]
         return False
@@ -166,7 +167,7 @@ class Coordinator:
     def _advance(self, task: Task) -> None:
         """Cancels, skips or starts a task that has no call, or leaves it waiting."""
         run, summary, status = self._run, self._summary, self._summary.statuses[task.id]
-        if self._is_cancelled:
+        if task.id in self._cancelled:
             self._mark(task.id, replace(status, state=State.CANCELLED, cause=None, detail=None))
         elif skipped := self._readiness.skipped(task, status):
             self._mark(task.id, skipped)
@@ -185,9 +186,10 @@ class Coordinator:
     def _cached(self, task: Task) -> TaskStatus | None:
         """Looks in the cache, so that no GPU is started for a hit. On an error the worker runs, and records it."""
         with suppress(LaunchError, OSError):
-            if task.cache and (plan := self._run.submitted_plan(task.id)):
-                key = Inputs(self._run, task.id, plan, self._code).key
-                return cache.lookup(self._run.home, key.name, TaskStatus(plan=plan)) if key else None
+            if task.cache and not task.is_forced and (plan := self._run.submitted_plan(task.id)):
+                inputs = Inputs(self._run, task.id, plan, self._code)
+                hit = cache.lookup(self._run.home, inputs.key.name, TaskStatus(plan=plan)) if inputs.key else None
+                return hit and inputs.gathered.note_in(hit)
         return None
 
     def _publish(self) -> None:

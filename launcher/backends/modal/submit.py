@@ -12,6 +12,7 @@ from ...base.errors import LaunchError
 from ...base.files import write_json
 from ...store.digests import Digests
 from ...store.runs import Run
+from ...store.snapshot import removed_since_last_snapshot
 from . import container
 from .records import SUBMISSION, SUBMISSION_ID, Submission
 from .remote import within
@@ -38,6 +39,7 @@ def submit(run: Run, store: Store, settings: Settings) -> None:
         max_parallel=settings.max_parallel,
         seconds=longest_seconds(settings) / 2,
     )
+    is_resumed = (run.folder / SUBMISSION).exists()
     write_json(run.folder / SUBMISSION, submission)
     _upload_inputs(run, store)
     files += [
@@ -46,6 +48,10 @@ def submit(run: Run, store: Store, settings: Settings) -> None:
     ]
     store.upload({store.name(path): path for path in files if not path.is_symlink()})
     store.remove(run.cancel_request)
+    if is_resumed:
+        store.remove(run.task_cancel_requests)
+        for path in removed_since_last_snapshot(run):
+            store.remove_entry(store.name(path))
     call = within("starting the app", lambda: _start(run, store, settings, requests, submission.id), _START_SECONDS)
     write_json(run.folder / SUBMISSION, replace(submission, call=call))
     store.confirm(run)

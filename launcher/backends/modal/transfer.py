@@ -3,7 +3,7 @@
 import io
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -124,3 +124,17 @@ class Store:
             publish(partial, folder, Seal.of(partial, seal.version if seal else None))
         finally:
             discard(partial)
+
+    def download_unfinished(self, possible: Sequence[Path], destination: Path) -> None:
+        """Copies the first of these working folders that the volume has. A link cannot be downloaded."""
+        for folder in possible:
+            name = self.name(folder)
+            siblings = {entry.path.strip("/"): entry.type for entry in self.entries(self.name(folder.parent))}
+            if siblings.get(name) == FileEntryType.DIRECTORY:
+                discard(destination)
+                destination.mkdir(parents=True)
+                for entry in self.entries(name, recursive=True):
+                    if entry.type == FileEntryType.FILE:
+                        relative = Path(entry.path.lstrip("/")).relative_to(name)
+                        self.download(entry.path, destination / relative, entry.size)
+                return

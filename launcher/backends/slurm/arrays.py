@@ -50,14 +50,16 @@ def make_arrays(tasks: Sequence[Task], largest: int, max_parallel: int) -> list[
 def dependency(array: Array, array_of: Mapping[str, Array], job_ids: Mapping[Array, str]) -> str | None:
     """The value for sbatch's --dependency.
 
-    Slurm can express "all of that array" and "the task with my index". With any other edges the array waits until its
-    parents have ended in whatever way, and each worker then checks the tasks that it needs.
+    Slurm can express "all of that array" and "the task with my index". With any other edges, or if it gathers the
+    points of a parent, the array waits until that parent has ended in whatever way. Each worker then checks its needs.
     """
     terms = []
     for parent in dict.fromkeys(array_of[need] for task in array.tasks for need in task.needs if need in array_of):
         ids = [task.id for task in parent.tasks]
-        needed = [[need for need in task.needs if array_of.get(need) is parent] for task in array.tasks]
-        if all(len(own) == len(ids) for own in needed):
+        needed = [[need for need in task.required if array_of.get(need) is parent] for task in array.tasks]
+        if any(array_of.get(need) is parent for task in array.tasks for need in task.needs[: task.optional_needs]):
+            kind = "afterany"
+        elif all(len(own) == len(ids) for own in needed):
             kind = "afterok"
         else:
             kind = "aftercorr" if needed == [[task_id] for task_id in ids] else "afterany"

@@ -12,7 +12,7 @@ from ...base.install import install_line
 from ...hardware.target import ANY_CARD, Target
 from ...spec.schema import Resources, Task
 from ...store.home import Home
-from ...store.notices import note_cancel
+from ...store.notices import note_cancel, note_task_cancels
 from ...store.records import State
 from ...store.runs import Run
 from ...worker.lease import revoke
@@ -185,6 +185,12 @@ class SlurmBackend(Backend):
         if self._may_have_jobs:
             queue.cancel_jobs(run)
             self._may_have_jobs = False
+
+    def cancel_tasks(self, run: Run, task_ids: Collection[str]) -> None:
+        """A job that is queued after this ends as soon as it starts, since its worker finds the request."""
+        note_task_cancels(run, task_ids)
+        self._has_cancelled, ids = True, Records(run).job_ids()
+        queue.cancel_some(ids[task_id] for task_id in task_ids if task_id in ids)
 
 
 def _statuses_show_end(run: Run) -> bool:

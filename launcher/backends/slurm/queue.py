@@ -2,10 +2,11 @@
 
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import batched
 
 from ...store.records import Cause
 from ...store.runs import Run
@@ -28,6 +29,7 @@ _ENDED = {
 }
 # How long a status that a node has written may take to show here. NFS trusts what it knows of a folder for up to 60.
 _SETTLE_SECONDS = 90
+_IDS_PER_CALL = 500
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,11 @@ def read_queue(run: Run) -> dict[str, Job]:
 
 def cancel_jobs(run: Run) -> None:
     slurm("scancel", f"--name={job_name(run.id)}", f"--user={os.getuid()}")
+
+
+def cancel_some(job_ids: Iterable[str], *options: str) -> None:
+    for some in batched(job_ids, _IDS_PER_CALL):
+        slurm("scancel", "--quiet", *options, *some)
 
 
 def activity(run: Run, ids: Mapping[str, str], queue: Mapping[str, Job], unfinished: Collection[str]) -> Activity:

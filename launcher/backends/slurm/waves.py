@@ -8,19 +8,18 @@ import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from itertools import batched
 
 from ...base.files import look_again
-from ...store.records import State
+from ...store.readiness import Readiness
+from ...store.records import State, TaskStatus
 from ...store.runs import Run
 from . import queue
-from .commands import SlurmError, slurm
+from .commands import SlurmError
 from .records import Records, Request
 from .submit import NoRoom, ids_of_batch, submit
 
 # With Slurm's usual two minutes before a requeued job starts again, an hour.
 MOST_VAIN_TRIES = 30
-_IDS_PER_CALL = 500
 
 
 def read_states(run: Run, *, strict: bool = False) -> dict[str, State]:
@@ -28,17 +27,28 @@ def read_states(run: Run, *, strict: bool = False) -> dict[str, State]:
     touched = run.touched_tasks()
     look_again(*map(run.task_folder, touched))
     stored = {task_id: run.status(task_id, strict=strict).state for task_id in touched & run.tasks.keys()}
-    return dict.fromkeys(run.tasks, State.PENDING) | stored
+    states = dict.fromkeys(run.tasks, State.PENDING) | stored
+    # A task that was cancelled in the queue has had no worker to record that.
+    return states | {
+        task_id: State.CANCELLED for task_id in run.cancelled_tasks() if states.get(task_id) == State.PENDING
+    }
 
 
 def hopeful_tasks(run: Run, states: Mapping[str, State], without_job: Collection[str] = ()) -> set[str]:
     """The unfinished tasks that may yet run, since nothing that they need has failed."""
     hopeful: set[str] = set()
+    readiness = _readiness(states, hopeful)
     for task in run.record.tasks:
-        is_open = states[task.id].is_active and task.id not in without_job
-        if is_open and all(states[need].is_done or need in hopeful for need in task.needs):
+        if states[task.id].is_active and task.id not in without_job and not readiness.skipped(task, TaskStatus()):
             hopeful.add(task.id)
     return hopeful
+
+
+def _readiness(states: Mapping[str, State], hopeful: Collection[str]) -> Readiness:
+    """An unfinished task that is not hopeful counts as skipped, which no worker may ever record."""
+    return Readiness(
+        lambda task_id: states[task_id] if task_id in hopeful or states[task_id].is_done else State.SKIPPED
+    )
 
 
 def queue_ready_tasks(
@@ -50,10 +60,12 @@ def queue_ready_tasks(
     """
     records, accepted = Records(run), 0
     ids, per_step = records.job_ids(), Counter(run.tasks[task_id].step for task_id in queued)
+    without_job = ids.keys() - queued
+    readiness = _readiness(states, hopeful_tasks(run, states, without_job))
     for group in request.groups:
         step = run.tasks[group.task_ids[0]].step
         unqueued = (task_id for task_id in group.task_ids if task_id not in ids and states[task_id] == State.PENDING)
-        ready = [task_id for task_id in unqueued if all(states[need].is_done for need in run.tasks[task_id].needs)]
+        ready = [task_id for task_id in unqueued if readiness.is_ready(run.tasks[task_id])]
         while not run.cancel_request.exists():
             if not (task_ids := ready[: max(0, min(size, request.max_parallel - per_step[step]))]):
                 break
@@ -99,5 +111,4 @@ def queue_next_wave(run: Run, request: Request, own_job: str, lock: int) -> bool
 def _cancel_useless_jobs(jobs: Mapping[str, queue.Job], useful: Collection[str | None]) -> None:
     """Those that wait for a task that has failed, or that nobody recorded. They take up room."""
     useless = [job_id for job_id, job in jobs.items() if job.state == "PENDING" and job_id not in useful]
-    for some in batched(useless, _IDS_PER_CALL):
-        slurm("scancel", "--quiet", "--state=PENDING", *some)
+    queue.cancel_some(useless, "--state=PENDING")

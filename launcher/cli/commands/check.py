@@ -3,12 +3,12 @@ import click
 from ...base.errors import Refusal
 from ...control import checking
 from ...control.requests import JobRequest
-from ..options import job_request, json_option
+from ..options import JobVerb, job_request, json_option
 from ..render.check import check_document, check_text
 from ..render.text import notify, print_json
 
 
-@click.command()
+@click.command(cls=JobVerb)
 @job_request
 @json_option
 def check(request: JobRequest, as_json: bool) -> int:

@@ -7,9 +7,10 @@ import click
 from ...base.errors import LaunchError
 from ...child.environment import planned_environment
 from ...control.command import plan_exec
+from ...control.documents import plan_document
 from ...control.requests import CommandRequest
 from ..options import command_request, json_option
-from ..render.plan import plan_document, plan_lines
+from ..render.plan import plan_lines
 from ..render.text import notify, print_json
 
 _NOT_EXECUTABLE = 126

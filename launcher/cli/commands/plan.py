@@ -3,12 +3,12 @@ import click
 from ...control import submitting
 from ...control.reasons import reasons_to_run
 from ...control.requests import JobRequest
-from ..options import job_request, json_option
+from ..options import JobVerb, job_request, json_option
 from ..render.job import job_document, job_text
 from ..render.text import notify, print_json
 
 
-@click.command()
+@click.command(cls=JobVerb)
 @job_request
 @json_option
 def plan(request: JobRequest, as_json: bool) -> None:

@@ -3,45 +3,55 @@ from pathlib import Path
 import click
 
 from ...base.errors import LaunchError
-from ...control.reporting import write_report
-from ...report.results import (
-    Table,
-    brief_differences,
-    difference_table,
-    flat_table,
-    metric_tables,
-    phase_tables,
-    task_table,
-)
-from ..options import complete_runs, json_option, run_argument
+from ...control.history import RunFilter
+from ...control.reporting import choose_runs, write_report
+from ...report.comparison import Arrangement
+from ...report.differences import difference_table
+from ...report.flat import flat_table
+from ..options import complete_runs, json_option, run_filter
+from ..render.report import report_document, report_text
 from ..render.summary import print_warnings
-from ..render.text import notify, print_json, printable, table, write_csv
+from ..render.text import notify, print_json, write_csv
 
 
 @click.command()
-@run_argument
-@click.argument("other", metavar="[OTHER]", required=False, shell_complete=complete_runs)
+@click.argument("names", metavar="[RUN]...", nargs=-1, shell_complete=complete_runs)
+@run_filter
+@click.option("--sort", metavar="METRIC", help="List the tasks by this metric, lowest first.")
+@click.option("--descending", is_flag=True, help="With --sort, highest first.")
+@click.option("--over", metavar="KEY", multiple=True, help="Average over this key. By default over any called seed.")
 @click.option("-o", "--html", type=click.Path(dir_okay=False, path_type=Path), help="By default in the run's folder.")
 @click.option("--csv", "csv_file", metavar="FILE", is_flag=False, flag_value="-", help="Also as CSV; alone, on stdout.")
 @json_option
-def report(run_id: str | None, other: str | None, html: Path | None, csv_file: str | None, as_json: bool) -> None:
-    """Write a run's report as one HTML page, and print its table. Two runs are compared.
+def report(
+    names: tuple[str, ...],
+    request: RunFilter,
+    sort: str | None,
+    descending: bool,
+    over: tuple[str, ...],
+    html: Path | None,
+    csv_file: str | None,
+    as_json: bool,
+) -> None:
+    """Write a report on some runs as one HTML page, and print its tables. The latest run by default.
 
-    Example: launch report -o report.html --csv results.csv
+    Example: launch report --name tune --since 7d --sort loss -o report.html
     """
     if as_json and csv_file == "-":
         raise LaunchError("--json and --csv would both write to stdout. Give --csv a file.")
-    html, runs = write_report([run_id, other] if other else [run_id], html, notify)
-    if not other:
+    if descending and not sort:
+        raise LaunchError("--descending needs a metric to sort by. Add --sort METRIC.")
+    arrangement = Arrangement(sort=sort, descending=descending, over=over)
+    html, comparison = write_report(choose_runs(names, request, notify), arrangement, html, notify)
+    runs = comparison.runs
+    if len(runs) == 1:
         print_warnings(runs[0].tasks)
-    header, rows = difference_table(*runs) if other else flat_table(runs[0], notify)
+    # Naming two runs, and no more than that, asks how they differ.
+    differences = difference_table(*runs) if len(names) == len(runs) == 2 and not (sort or over) else None
     if csv_file:
+        header, rows = differences or flat_table(comparison, notify)
         write_csv(csv_file, [header, *rows])
     if as_json:
-        listed = [dict(zip(("task", "key", "first", "second") if other else header, row, strict=True)) for row in rows]
-        print_json({"run": runs[0].run.id, "html": str(html), "differences" if other else "tasks": listed})
+        print_json(report_document(comparison, differences, html))
     elif csv_file != "-":
-        one = [task_table(runs[0]), *phase_tables(runs[0].tasks), *metric_tables(runs[0].tasks)]
-        tables = [brief_differences(Table(header, rows))] if other else one
-        shown = [table(*each) or "The two runs do not differ." for each in tables]
-        click.echo("\n\n".join([*shown, printable(f"Report: {html}")]))
+        click.echo(report_text(comparison, differences, html))

@@ -8,8 +8,9 @@ from ...base.typed import unstructure
 from ...check.timing import PAST_RUNS, ROUGH
 from ...check.verdict import Verdict
 from ...control.checking import CheckedJob
+from ...control.documents import describe_task
 from ...store.costs import money
-from .text import clock, describe_task, printable, table
+from .text import clock, printable, table
 
 _ANSWERS = {True: "yes", False: "NO", None: "?"}
 _INTERNAL_FIELDS = ("is_certain", "flops")

@@ -6,9 +6,10 @@ By task id, `requests` has what the backend would ask for, and `reasons` why the
 import shlex
 from collections.abc import Mapping
 
+from ...control.documents import describe_task, plan_document
 from ...control.planning import PlannedJob
-from .plan import plan_document, plan_lines
-from .text import describe_task, printable, table
+from .plan import plan_lines
+from .text import printable, table
 
 
 def job_document(job: PlannedJob, requests: Mapping[str, str], reasons: Mapping[str, str]) -> dict[str, object]:

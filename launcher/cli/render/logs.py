@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 from ...base.logs import tail
+from ...control.documents import describe_task
 from ...spec.schema import Task
-from .text import describe_task, printable
+from .text import printable
 
 _JSON_LINES = 200
 

@@ -2,21 +2,8 @@
 
 import shlex
 
-from ...base.typed import unstructure
 from ...rules.plan import Plan
 from .text import printable
-
-
-def plan_document(plan: Plan) -> dict[str, object]:
-    return {
-        "target": str(plan.target),
-        "cpu_fallback": plan.target.cpu_fallback,
-        "python": plan.python,
-        "env": plan.env,
-        "rewrites": plan.rewrites,
-        "rules": unstructure(plan.rules),
-        "warnings": [{"id": warning.id, "why": warning.why} for warning in plan.warnings],
-    }
 
 
 def plan_lines(plan: Plan, request: str | None = None) -> str:

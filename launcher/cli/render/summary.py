@@ -3,33 +3,33 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import starmap
+from itertools import islice, starmap
 
 import click
 
 from ...base.logs import tail
 from ...base.secrets import hide
 from ...base.text import shorten
-from ...base.typed import unstructure
+from ...control.documents import differing_plans, run_document
 from ...control.handle import RunHandle
+from ...control.notifying import notification_problem
 from ...protocol import Progress
 from ...report.results import brevity_note, brief_metrics, metric_tables
-from ...rules.plan import Plan
-from ...spec.schema import Task
+from ...spec.gathers import as_written
+from ...spec.schema import Task, describe_point
 from ...store.costs import is_spent, money, total_cost
+from ...store.key_changes import name_some
 from ...store.records import State, TaskStatus
-from .plan import plan_document
-from .text import clock, describe_task, notify, print_json, printable, say, show, table
+from .text import clock, local_time, notify, print_json, printable, say, show, table
 
-# The fields of a task's status that its JSON document has as they are.
-_OUTCOME_FIELDS = ("state", "cause", "detail", "diagnosis", "attempts", "metrics", "warnings")
-_USAGE_FIELDS = ("started", "finished", "seconds", "cost", "host_mib", "device_mib", "phases", "gpu_busy")
 _LAST_LINES = 15
 _LONGEST_LINE = 500
 _MOST_FAILURES_SHOWN = 5
 _MOST_WARNINGS_SHOWN = 50
 # A task with more metrics than this has them in a table of results.
 _MOST_INLINE_METRICS = 3
+_MOST_LATEST_VALUES = 4
+_LONGEST_CURVE_NAME = 30
 
 
 def describe_progress(progress: Progress | None) -> str:
@@ -37,7 +37,9 @@ def describe_progress(progress: Progress | None) -> str:
         return ""
     count = f" {progress.done}/{progress.total}" if progress.total else ""
     left = f", {clock(progress.ends - time.time())} left" if progress.ends else ""
-    return printable(f"{progress.label}{count}{left}")
+    latest = islice(progress.values.items(), _MOST_LATEST_VALUES)
+    values = "".join(f" {shorten(name, _LONGEST_CURVE_NAME)}={show(value)}" for name, value in latest)
+    return printable(f"{progress.label}{count}{left}{values}")
 
 
 def elapsed(status: TaskStatus) -> str:
@@ -48,39 +50,14 @@ def elapsed(status: TaskStatus) -> str:
 def print_summary(handle: RunHandle, *, as_json: bool) -> None:
     _explain_trouble(handle)
     if as_json:
-        run = {"run": handle.run.id, "name": handle.run.record.name, "state": handle.state}
-        tasks = [_task_document(handle, task_id) for task_id in handle.statuses]
-        print_json(run | {"cost": total_cost(handle.statuses.values()), "tasks": tasks})
+        print_json(run_document(handle))
     else:
         if note := brevity_note(handle.run, handle.tasks()):
             notify(f"note: {note}")
         large = ((task, status) for task, status in handle.tasks() if len(status.metrics) > _MOST_INLINE_METRICS)
-        parts = _heading(handle), _task_table(handle), *starmap(table, metric_tables(large)), _artifacts(handle)
+        tables = _task_table(handle), *starmap(table, metric_tables(large))
+        parts = _heading(handle), *tables, _picks(handle), _resumes(handle), _artifacts(handle)
         click.echo("\n\n".join(filter(None, parts)))
-
-
-def _task_document(handle: RunHandle, task_id: str) -> dict[str, object]:
-    run, status, plans = handle.run, handle.statuses[task_id], _differing_plans(handle, task_id)
-    return {
-        **describe_task(run.tasks[task_id]),
-        **{name: unstructure(getattr(status, name)) for name in (*_OUTCOME_FIELDS, *_USAGE_FIELDS)},
-        "output": status.output and str(run.output(status)),
-        "log": str(run.log(task_id)) if run.log(task_id).exists() else None,
-        "progress": unstructure(handle.progress(task_id)),
-        "target": status.plan and str(status.plan.target),
-        "cpu_fallback": bool(status.plan and status.plan.target.cpu_fallback),
-        "rewrites": status.plan.rewrites if status.plan else {},
-        "plans": plans and {"submitted": plan_document(plans[0]), "actual": plan_document(plans[1])},
-    }
-
-
-def _differing_plans(handle: RunHandle, task_id: str) -> tuple[Plan, Plan] | None:
-    """The submitter's plan and the worker's, if the worker found another card or environment than was planned for."""
-    submitted, actual = handle.run.submitted_plan(task_id), handle.statuses[task_id].plan
-    if submitted is None or actual is None:
-        return None
-    planned, got = ((str(plan.target), plan.env, plan.rewrites) for plan in (submitted, actual))
-    return None if planned == got else (submitted, actual)
 
 
 def _heading(handle: RunHandle) -> str:
@@ -102,6 +79,24 @@ def _task_table(handle: RunHandle) -> str:
 
     rows = ((task.label, now.state, now.cause, elapsed(now), result(task.id, now)) for task, now in handle.tasks())
     return table(("task", "state", "cause", "time", "result"), rows)
+
+
+def _picks(handle: RunHandle) -> str:
+    lines = (
+        f"{as_written(name)} is {pick.task}{f' ({describe_point(pick.point)})' * bool(pick.point)}: {show(pick.value)}"
+        for status in handle.statuses.values()
+        for name, pick in status.picks.items()
+    )
+    return "\n".join(map(printable, dict.fromkeys(lines)))
+
+
+def _resumes(handle: RunHandle) -> str:
+    lines = []
+    for resume in handle.run.record.resumes:
+        edited = [f"{name_some(resume.changed_files)} changed"] if resume.changed_files else []
+        changes = [*["--code"] * resume.takes_code, *edited, *resume.changed_options]
+        lines.append(printable(f"Resumed at {local_time(resume.time)}: {'; '.join(changes)}"))
+    return "\n".join(lines)
 
 
 def _artifacts(handle: RunHandle) -> str:
@@ -130,7 +125,9 @@ def print_warnings(tasks: Iterable[tuple[Task, TaskStatus]]) -> None:
 
 def _explain_trouble(handle: RunHandle) -> None:
     print_warnings(handle.tasks())
-    differing = (plans for task_id in handle.statuses if (plans := _differing_plans(handle, task_id)))
+    if problem := notification_problem(handle.run):
+        notify(f"warning: {problem}")
+    differing = (plans for task_id in handle.statuses if (plans := differing_plans(handle, task_id)))
     for submitted, actual in dict.fromkeys((str(first.target), str(second.target)) for first, second in differing):
         if submitted != actual:
             notify(f"note: planned for {submitted}, and again for {actual}, which the job got.")

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -13,7 +14,6 @@ import click
 
 from ...base.secrets import hide, hide_in
 from ...base.text import storable
-from ...spec.schema import Task
 
 # Escape sequences, control characters, and the marks that reverse the direction of text.
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -66,10 +66,8 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
-def describe_task(task: Task) -> dict[str, object]:
-    """The keys that a task starts with in every JSON document."""
-    shard = "merge" if task.merges else task.shard and task.shard.index
-    return {"id": task.id, "step": task.step, "point": task.point, "shard": shard}
+def local_time(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
 
 
 def write_csv(name: str, rows: Iterable[Sequence[object]]) -> None:

@@ -16,7 +16,7 @@ from workspaces import by_id, states, wait_until
 from launcher.backends.slurm.arrays import dependency, make_arrays
 from launcher.lane import Shard
 from launcher.spec.schema import Task
-from launcher.worker.node import rendezvous
+from launcher.worker.rendezvous import rendezvous
 
 
 @given(st.lists(st.sets(st.integers(0, 11), max_size=3), max_size=12), st.integers(1, 5))

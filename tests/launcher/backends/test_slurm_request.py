@@ -19,7 +19,7 @@ from launcher.backends.slurm.syntax import both, expand_hosts, parse_gres, satis
 from launcher.base.errors import Refusal
 from launcher.base.typed import structure
 from launcher.spec.schema import Resources
-from launcher.worker.node import past_proxies
+from launcher.worker.rendezvous import past_proxies
 
 SINFO = """
 c1|cpu*|up|(null)|(null)|1-00:00:00|64|256000|idle

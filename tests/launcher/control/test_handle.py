@@ -10,7 +10,8 @@ from launcher.base.errors import LaunchError
 from launcher.control.garbage import collect_garbage
 from launcher.control.handle import RunHandle
 from launcher.control.requests import JobRequest
-from launcher.control.submitting import plan, resume, submit
+from launcher.control.resuming import ResumeRequest, resume
+from launcher.control.submitting import plan, submit
 from launcher.store.records import State
 
 # The backend leaves its supervisor running on purpose.
@@ -37,7 +38,7 @@ def test_a_run_is_submitted_cancelled_resumed_fetched_and_removed(workspace, cap
     handle.cancel()
     assert handle.state == State.CANCELLED and not is_alive(pid)
 
-    handle = resume(handle.run.id, said.append)
+    handle = resume(handle.run, ResumeRequest(), said.append)
     *_, (_, log) = handle.logs(handle.select("a"), follow=True)
     list(handle.watch())
     assert "resumed" in log.read_text() and RunHandle.open(None, said.append).state == State.SUCCEEDED

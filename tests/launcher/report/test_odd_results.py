@@ -15,8 +15,8 @@ from workspaces import by_id
 from launcher.cli.commands.report import report
 from launcher.cli.commands.status import status
 from launcher.cli.render.summary import describe_progress
-from launcher.report.curves import read_curves
 from launcher.spec.schema import Task
+from launcher.store.curves import read_curves
 from launcher.store.home import Home
 from launcher.store.metrics import read_metrics, read_warnings, with_output
 from launcher.store.records import RunRecord, State, TaskStatus

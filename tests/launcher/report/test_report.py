@@ -80,7 +80,7 @@ def test_the_page_in_a_browser(runs):
             == page.locator(".edge").count()
             == 1
         )
-        tasks = page.locator("table").first
+        tasks = page.locator(".tasks table")
         assert {"card", "time (s)", "host peak (MiB)", "cost"} <= set(tasks.locator("th").all_inner_texts())
         assert "Tesla T4" in tasks.inner_text() and "lalamo.activation_dtype = float32" in page.inner_text("body")
 

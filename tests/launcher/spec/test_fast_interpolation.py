@@ -29,6 +29,8 @@ RESOLVERS = [
     "${output}",
     "${output:train}",
     "${output:_a1}",
+    "${outputs:train}",
+    "${best:a-b,eval:val/loss,min,mean:vars.seed}",
     *(f"${{oc.env:{name}}}" for name in ENVIRONMENT if name.isupper() and "MARKER" not in name),
 ]
 # Escapes, missing values, mistakes, and syntax that only OmegaConf knows.
@@ -57,6 +59,9 @@ AWKWARD = [
         "${output:nan}",
         "${output:a-b}",
         "${output:}",
+        "${best:a,nan,min}",
+        "${best:a, b, min}",
+        "${outputs:a,1.0}",
     ],
     *["${oc.env:UNSET_}", "${oc.env:UNSET_,x}", "${oc.env:null}", "${oc.env:MARKER}", "${oc.env:ESCAPED_MARKER}"],
 ]

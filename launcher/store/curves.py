@@ -5,16 +5,18 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import batched
+from itertools import batched, islice
 from pathlib import Path
-from typing import IO, NamedTuple, TypeGuard
+from typing import IO, NamedTuple
 
 from ..base.files import open_regular
 from ..base.secrets import hide_in_childs_text
 from ..base.text import shorten, storable
 from ..protocol import CURVES_FILE
-from ..store.records import TaskStatus
-from ..store.runs import Run
+from .metrics import is_number
+from .records import TaskStatus
+from .runs import Run
+from .unfinished import unfinished_output
 
 MOST_CURVES = 60
 
@@ -33,18 +35,10 @@ class Curves(NamedTuple):
     omission: str | None = None
 
 
-def is_number(value: object) -> TypeGuard[float]:
-    """Whether it can be plotted, which rules out booleans, NaN and the infinities."""
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
-
-
 def read_curves(run: Run, task_id: str, status: TaskStatus) -> Curves:
     """Also of an unfinished task. If a step was logged again after a checkpoint, the last counts."""
-    working = (run.home.cache / f"{status.key}{middle}.partial" for middle in (f".{run.id}", ""))
-    folders = [output] if (output := run.output(status)) else [*working, run.task_folder(task_id) / "partial"]
-    # A working folder that has become a link holds what another attempt or run has published.
-    paths = (folder / CURVES_FILE for folder in folders if output or not folder.is_symlink())
-    if (path := next(filter(os.path.exists, paths), None)) is None:
+    folder = (output := run.output(status)) or unfinished_output(run, task_id, status)
+    if folder is None or not os.path.exists(path := folder / CURVES_FILE):  # noqa: PTH110 (this one never raises)
         return Curves({})
     if not output and (unset := sorted(name for name in run.secrets if not os.environ.get(name))):
         # Its worker hides secrets in the file only when the child has succeeded.
@@ -68,9 +62,26 @@ def _read(file: IO[bytes], path: Path) -> Curves:
             omission = f"only the first {MOST_CURVES} are drawn"
     by_name: dict[str, Points] = {}
     for name, values in values_by_name.items():
-        title = shorten(storable(hide_in_childs_text(name)), _LONGEST_NAME)
-        by_name[f"{title} ({len(by_name) + 1})" if title in by_name else title] = _thinned(sorted(values.items()))
+        title = _title(name)
+        by_name[f"{title} ({len(by_name) + 1})" if title in by_name else title] = thinned(
+            sorted(values.items()), _MOST_POINTS
+        )
     return Curves(by_name, path, omission)
+
+
+def _title(name: str) -> str:
+    return shorten(storable(hide_in_childs_text(name)), _LONGEST_NAME)
+
+
+def latest_values(path: Path) -> tuple[float, dict[str, float]] | None:
+    """The last step in a file that is being written, and the last value of each name in its final block."""
+    with open_regular(path) as file:
+        start, size = file.read(4), os.fstat(file.fileno()).st_size
+        file.seek(offset := max(4, (size - _BLOCK_BYTES) // 4 * 4))
+        text = (start + file.read(_BLOCK_BYTES + 4)).decode(json.detect_encoding(start), errors="replace")
+    logged = list(_logged_values(iter([text.partition("\n")[2] if offset > 4 else text])))
+    values = {name: value for _, name, value in logged}
+    return (logged[-1][0], {_title(name): values[name] for name in islice(values, MOST_CURVES)}) if logged else None
 
 
 def _blocks(file: IO[bytes], size: int) -> Iterator[str]:
@@ -94,7 +105,7 @@ def _logged_values(blocks: Iterator[str]) -> Iterator[tuple[float, str, float]]:
                 yield from ((float(step), name, float(value)) for name, value in values.items() if is_number(value))
 
 
-def _thinned(points: Points) -> Points:
+def thinned(points: Points, most: int) -> Points:
     """Replaces neighbouring points by their mean, so that a long run does not make a large page."""
-    groups = batched(points, math.ceil(len(points) / _MOST_POINTS))
+    groups = batched(points, math.ceil(len(points) / most))
     return [(group[-1][0], sum(value for _, value in group) / len(group)) for group in groups]

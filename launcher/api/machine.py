@@ -1,42 +1,23 @@
-"""What the launcher knows of this machine, and what it would change for a command, for use from Python.
-
-Every function raises `LaunchError` for bad input, and its subclass `Refusal` if the cards cannot be probed.
-"""
+"""What the launcher knows of this machine, and what it would change for a command."""
 
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .base.errors import LaunchError, Refusal
-from .base.typed import Plain
-from .base.units import SHARED_MEMORY_TIERS
-from .child.environment import planned_environment
-from .hardware.device import Device, Family, Vendor
-from .hardware.probes import probe
-from .hardware.target import GpuRequest, Target
-from .rules.builtin.triton import FEATURES, tma_obstacle, triton_version
-from .rules.engine import gather_facts
-from .rules.here import plan_command, raise_refusals, software_for, target_for
-from .rules.plan import Plan, Reason
-from .spec.schema import Options
-from .spec.steps import OPTION_KEYS, check_keys, parse_options
-
-__all__ = [
-    "Device",
-    "Family",
-    "LaunchError",
-    "Plan",
-    "Reason",
-    "Refusal",
-    "Target",
-    "TargetFacts",
-    "Vendor",
-    "devices",
-    "environment",
-    "facts",
-    "plan",
-]
+from ..base.errors import LaunchError
+from ..base.typed import Plain
+from ..base.units import SHARED_MEMORY_TIERS
+from ..child.environment import planned_environment
+from ..hardware.device import Device, Family
+from ..hardware.probes import probe
+from ..hardware.target import GpuRequest, Target
+from ..rules.builtin.triton import FEATURES, tma_obstacle, triton_version
+from ..rules.engine import gather_facts
+from ..rules.here import plan_command, raise_refusals, software_for, target_for
+from ..rules.plan import Plan
+from ..spec.schema import Options
+from ..spec.steps import OPTION_KEYS, check_keys, parse_options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +46,7 @@ def devices() -> tuple[Device, ...]:
 
 def facts(gpu: str | None = None, *, python: str = sys.executable) -> TargetFacts:
     """The facts about the visible cards, or about the named one, and about the packages that `python` has."""
-    options, target = Options(python=python), target_for(_request(gpu), os.environ)
+    options, target = Options(python=python), target_for(gpu_request(gpu), os.environ)
     software, cards = software_for((), options, target, os.environ), target.cards
     least_shared = min((card.shared_memory or 0 for card in cards), default=0)
     return TargetFacts(
@@ -85,7 +66,7 @@ def facts(gpu: str | None = None, *, python: str = sys.executable) -> TargetFact
 def plan(command: Sequence[str] = (sys.executable,), *, gpu: str | None = None, **options: Plain) -> Plan:
     """What `launch exec` would do. `options` are a spec's `env`, `rewrites`, `rules`, `resources` and `python`."""
     check_keys(options, OPTION_KEYS, ())
-    return plan_command(command, parse_options(options, ()), _request(gpu), os.environ)
+    return plan_command(command, parse_options(options, ()), gpu_request(gpu), os.environ)
 
 
 def environment(plan: Plan, inherited: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -94,7 +75,7 @@ def environment(plan: Plan, inherited: Mapping[str, str] | None = None) -> dict[
     return planned_environment(plan, os.environ if inherited is None else inherited)
 
 
-def _request(gpu: str | None) -> GpuRequest | None:
+def gpu_request(gpu: str | None) -> GpuRequest | None:
     try:
         return None if gpu is None else GpuRequest.parse(gpu)
     except ValueError as error:

@@ -26,7 +26,7 @@ from .attention import with_fused_attention
 from .experts import with_routed_experts
 from .layers import LayerPath
 
-# The tokens of a chunk on each device. With fewer than about 300, an H100 waits for the head's weights to be read.
+# The tokens of a chunk on each device. With fewer than about 300, a fast card waits for the head's weights to be read.
 _CHUNK_TOKENS = 512
 
 # A layer's KV cache or recurrent state, if it has one.

@@ -59,10 +59,11 @@ def follow(handle: RunHandle, stops: StopSignals, *, as_json: bool) -> int:
         raise
     if not handle.is_active and handle.state != State.SUCCEEDED:
         end_strays([handle.run], notify)
-    remember_end(handle)
-    # The run's own outcome matters more. The watcher tries too, and logs why it cannot.
+    # The run's own outcome matters more. The watcher tries to notify too, and logs why it cannot.
     with suppress(LaunchError, OSError):
-        notify_of_end(handle, notification_command() if has_watcher(handle.run) else ())
+        remember_end(handle)
+        if not handle.is_active and has_watcher(handle.run) and (command := notification_command()):
+            notify_of_end(handle.run, command)
     print_summary(handle, as_json=as_json)
     return 0 if handle.state == State.SUCCEEDED else 128 + stops.received[0] if stops.received else 1
 

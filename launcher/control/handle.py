@@ -16,7 +16,7 @@ from ..plugins import load_lane
 from ..protocol import Progress
 from ..spec.schema import Task
 from ..store.changes import Changes
-from ..store.history import find_run, listing_stamp
+from ..store.history import find_run
 from ..store.home import Home
 from ..store.key_changes import name_some
 from ..store.notices import failed_on_full_disk
@@ -82,8 +82,6 @@ class RunHandle:
         to_read = list(self._unfinished) if reads_all else self._may_have_changed(activity)
         started, changed = self.run.touched_tasks() if reads_all else self.run.tasks, []
         self._activity = activity
-        # Taken before the statuses are read, so that a listing that is saved with it is of no later state.
-        self.stamp = 0 if self.is_active else listing_stamp(self.run)
         for task_id in to_read:
             status = self.run.status(task_id) if task_id in started else TaskStatus()
             if status.state.is_active:

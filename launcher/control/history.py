@@ -14,7 +14,6 @@ from ..store.history import (
     read_listing,
     remember_listing,
     remembered_listing,
-    validated_listing,
 )
 from ..store.home import Home
 from ..store.records import State
@@ -78,8 +77,10 @@ def _with_true_state(run: Run, listing: Listing, stamp: int, notify: Notify) -> 
 
 def remember_end(handle: RunHandle) -> None:
     """For whoever has watched a run to its end, so that the first `launch ls` is as quick as later ones."""
-    if len(handle.statuses) >= _FEWEST_TASKS_REMEMBERED and handle.has_surely_ended:
-        remember_listing(handle.run, validated_listing(handle.run, handle.state), handle.stamp)
+    if len(handle.statuses) >= _FEWEST_TASKS_REMEMBERED and not handle.is_active:
+        stamp, listing = listing_stamp(handle.run), read_listing(handle.run)
+        if listing.state != State.RUNNING:
+            remember_listing(handle.run, listing, stamp)
 
 
 def _moment(text: str) -> float:

@@ -53,13 +53,14 @@ def has_watcher(run: Run) -> bool:
     return (run.folder / _LOG_FILE).exists()
 
 
-def notify_of_end(handle: RunHandle, command: tuple[str, ...]) -> None:
-    """Both the watcher and a waiting `launch run` call this, and whichever is first runs the command."""
-    run = handle.run
-    if command and handle.has_surely_ended:
-        with try_lock(run.folder / _LOG_FILE, wait=True) or nullcontext():
-            if not (run.folder / _OUTCOME_FILE).exists():
-                write_text(run.folder / _OUTCOME_FILE, _call(command, handle) or "")
+def notify_of_end(run: Run, command: tuple[str, ...]) -> bool:
+    """Returns whether the run has ended. Of its watchers and a waiting `launch run`, the first runs the command."""
+    with try_lock(run.folder / _LOG_FILE, wait=True) or nullcontext():
+        # It is read afresh, since it may have been resumed after the caller saw it end.
+        handle = RunHandle(Run(run.home, run.id), lambda _: None)
+        if handle.has_surely_ended and not (run.folder / _OUTCOME_FILE).exists():
+            write_text(run.folder / _OUTCOME_FILE, _call(command, handle) or "")
+        return handle.has_surely_ended
 
 
 def _call(command: tuple[str, ...], handle: RunHandle) -> str | None:
@@ -86,10 +87,9 @@ def notification_problem(run: Run) -> str | None:
 
 def _watch(run: Run) -> None:
     command, handle = notification_command(), RunHandle(run, print)
-    while not handle.has_surely_ended:
+    while command and not (handle.has_surely_ended and notify_of_end(run, command)):
         time.sleep(_SECONDS_BETWEEN_LOOKS)
         handle.refresh()
-    notify_of_end(handle, command)
 
 
 if __name__ == "__main__":

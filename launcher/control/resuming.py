@@ -1,7 +1,7 @@
 """Resuming a run: what is kept of it, what has to be brought up to date, and what the user has asked to change."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import chdir, contextmanager, nullcontext
+from contextlib import chdir, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from ..store.history import forget_listing
 from ..store.key_changes import name_some
 from ..store.notices import clear_notices, note_cancel
 from ..store.outputs import damage
+from ..store.project import Project, TooManyFiles
 from ..store.provenance import describe_submission
 from ..store.records import TaskStatus
 from ..store.runs import Run
@@ -120,6 +121,8 @@ def _record_changes(
     notify: Notify,
 ) -> None:
     record, changed = run.record, {planned.task.id: planned for planned in tasks}
+    if request.takes_code and not edited:
+        edited = _written_since_submission(run)
     resumed = replace(
         describe_submission(run, request.command_line, request.overrides, notify),
         takes_code=request.takes_code,
@@ -134,6 +137,15 @@ def _record_changes(
     plans = {task_id: record.plans[index] for task_id, index in record.plan_of.items()}
     plans |= {task_id: planned.plan for task_id, planned in changed.items()}
     run.publish(with_plans(replace(record, tasks=all_tasks, resumes=(*record.resumes, resumed)), plans))
+
+
+def _written_since_submission(run: Run) -> list[str]:
+    """The project's files that are newer than the code that ran. The code of an uncached command has no hashes."""
+    record, project = run.record, Project(Path(run.record.directory), run.home)
+    since = max([record.created, *(resume.time for resume in record.resumes if resume.takes_code)])
+    with suppress(TooManyFiles):
+        return [path.removeprefix(f"{project.root}/") for path in Digests(run.home).written_since(project.files, since)]
+    return []
 
 
 def _continued_lanes(run: Run, tasks: Sequence[PlannedTask], notify: Notify) -> Iterator[str]:

@@ -18,6 +18,8 @@ from ..base.typed import Plain, unstructure
 from ..plugins import lane_versions
 from ..rules.here import raise_refusals
 from ..spec.command_line import fixed_settings, setting_words
+from ..spec.schema import map_text
+from ..spec.sweep import read_value
 from ..spec.sweep_syntax import swept_values
 from ..store.home import Home
 from ..store.provenance import describe_submission
@@ -141,11 +143,13 @@ def _new_record(request: JobRequest, job: PlannedJob, max_cost: float | None, ta
 
 
 def _fixed_values(request: JobRequest, job: PlannedJob) -> dict[str, Plain]:
-    """What the overrides and the command's words set, other than the sweep and its keys."""
-    given = {name: text for name, _, text in (override.partition("=") for override in request.overrides)}
-    swept = {"sweep", "name", "tags", *(key for planned in job.tasks for key in planned.task.point)}
-    return {
-        hide_likely_secrets(name): by_its_look(hide_likely_secrets(text))
-        for name, text in (given | fixed_settings(request.command)).items()
-        if name not in swept and not name.startswith("sweep.") and not (request.multirun and swept_values(text))
+    """What the overrides and the command's words set, other than the sweep and whatever holds a secret."""
+    values: dict[str, Plain] = {
+        name: read_value(text, name)
+        for name, _, text in (override.partition("=") for override in request.overrides)
+        if name.partition(".")[0] not in ("sweep", "name", "tags") and not (request.multirun and swept_values(text))
     }
+    swept = {key for planned in job.tasks for key in planned.task.point}
+    values |= {name: text for name, text in fixed_settings(request.command).items() if name not in swept}
+    shown = {name: value for name, value in values.items() if hide_likely_secrets(text := str(value)) == text}
+    return {name: map_text(value, by_its_look) for name, value in shown.items()}

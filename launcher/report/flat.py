@@ -24,15 +24,17 @@ def flat_table(comparison: Comparison, notify: Callable[[str], None], *, for_fra
 
     `for_frames` adds the run and the output, and gives nested metrics columns of their own.
     """
-    entries, own = comparison.entries, []
+    entries, own, timings = comparison.entries, [], []
     for entry in entries:
         run, status = entry.results.run, entry.status
         row = ({"run": run.id} if comparison.runs[1:] or for_frames else {}) | usage(entry.task, status)
         row |= {"output": status.output and str(run.output(status))} if for_frames else {}
-        own.append(row | {f"phases.{name}": seconds for name, seconds in status.phases.items()} | entry.point)
+        own.append(row | entry.point)
+        busy = {} if status.gpu_busy is None else {"gpu_busy": status.gpu_busy}
+        timings.append(busy | {f"phases.{name}": seconds for name, seconds in status.phases.items()})
     metrics = [flatten(entry.status.metrics) if for_frames else entry.status.metrics for entry in entries]
     names = dict.fromkeys(name for each in metrics for name in each)
-    column_of = _metric_columns(list(names)[:_MOST_METRIC_COLUMNS], {name for row in own for name in row})
+    column_of = _metric_columns(list(names)[:_MOST_METRIC_COLUMNS], {name for row in own + timings for name in row})
     if len(column_of) < len(names):
         first = next(entry for entry, each in zip(entries, metrics, strict=True) if each.keys() - column_of.keys())
         notify(
@@ -43,8 +45,9 @@ def flat_table(comparison: Comparison, notify: Callable[[str], None], *, for_fra
         row | {column_of[name]: value for name, value in each.items() if name in column_of}
         for row, each in zip(own, metrics, strict=True)
     ]
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    return Table(columns, [[row.get(name) for name in columns] for row in rows])
+    # The timings come last, so that a program which counts the columns finds the metrics where they have always been.
+    columns = list(dict.fromkeys(name for row in rows + timings for name in row))
+    return Table(columns, [list(map((row | timing).get, columns)) for row, timing in zip(rows, timings, strict=True)])
 
 
 def _metric_columns(names: Sequence[str], own_columns: set[str]) -> dict[str, str]:

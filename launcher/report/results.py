@@ -48,7 +48,6 @@ def usage(task: Task, status: TaskStatus) -> dict[str, object]:
         "device_mib": status.device_mib,
         "host_mib": status.host_mib,
         "cost": status.cost,
-        "gpu_busy": status.gpu_busy,
     }
 
 

@@ -11,7 +11,7 @@ from ..base.files import open_regular
 from ..base.typed import OWN_OUTPUT, Plain
 from .document import Document
 from .sweep_syntax import swept_values
-from .tree import RawSpec, with_value
+from .tree import RawSpec, value_at, with_value
 
 STEP = "main"
 
@@ -43,6 +43,8 @@ class CommandDocument(Document):
 
     def points(self) -> Iterator[tuple[RawSpec, RawSpec]]:
         for numbers, spec in super().points():
+            if value_at(spec, ("steps", STEP, "command"), None) != [STEP]:
+                raise LaunchError("an override cannot change the command after --. Change its own words.")
             point, words = dict(numbers), list(self._words)
             for index, (setting, values) in self._swept.items():
                 if not isinstance(number := numbers.get(_variable(setting)), int):

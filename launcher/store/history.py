@@ -54,11 +54,12 @@ def read_listing(run: Run) -> Listing:
         history = submitted.get("commit"), [*submitted.get("overrides", ())], [*record.get("tags", ())]
         return Listing(run.id, *described, *history, len(record["tasks"]))
     # This finds the spare copy of the record, counts a damaged status as a failure, or says what is wrong.
-    return validated_listing(run, state_of_all({run.status(task_id).state for task_id in run.tasks}))
+    return _validated_listing(run)
 
 
-def validated_listing(run: Run, state: State) -> Listing:
+def _validated_listing(run: Run) -> Listing:
     record, submitted = run.record, run.record.submitted
+    state = state_of_all({run.status(task_id).state for task_id in run.tasks})
     history = submitted.commit, [*submitted.overrides], [*record.tags]
     return Listing(run.id, record.name, state, record.created, record.backend, *history, len(record.tasks))
 

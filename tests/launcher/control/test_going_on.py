@@ -48,7 +48,7 @@ def test_what_a_job_wrote_beside_its_code_outlasts_a_new_snapshot(slurm, workspa
     slurm.run({"steps": {"a": {"command": ["bash", "job.sh"]}}}, status=1)
     workspace.write("job.sh", "cat saved/checkpoint")
     workspace.launch("resume", status=1)
-    workspace.launch("resume", "--code")
+    assert workspace.json("resume", "--code")["resumes"][0]["changed_files"] == ["job.sh"]
     assert workspace.launch("logs").stdout.endswith("early\n")
 
 

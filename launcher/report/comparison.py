@@ -100,7 +100,8 @@ class Comparison:
         for entry in seeded:
             run = entry.results.run.id if entry.task.step in mixed_steps else None
             groups[_identity(entry.task.step, self.without_seeds(entry)), run].append(entry)
-        steps = {entry.task.step for entry in seeded if entry.numbers}
+        averaged = (members for members in groups.values() if len(members) > 1)
+        steps = {entry.task.step for members in averaged for entry in members if entry.numbers}
         means = [
             Mean(members[0].task.step, self.without_seeds(members[0]), run, len(members), _spreads(members))
             for (_, run), members in groups.items()

@@ -95,7 +95,7 @@ def test_a_notebook_keeps_its_signal_handlers_and_can_use_threads(workspace):
             "submit('spec.yaml', {'vars.rat': 1})",
             "LaunchError spec.yaml, override 'vars.rat=1': vars.rat: the spec has no variable",
         ),
-        ("submit('spec.yaml', gpu='t4')", "Refusal step train:"),
+        ("submit('spec.yaml', gpu='t4')", "Refusal step train"),
         ("submit('spec.yaml', {'vars.rate': object()})", "LaunchError an override cannot have the type object"),
         ("submit('spec.yaml', ['secrets=[HIDDEN]', 'resources.time=some-token'])", "'[secret]' is not a duration"),
         ("submit('spec.yaml', parallel='tenser')", "Did you mean 'tensor'?"),

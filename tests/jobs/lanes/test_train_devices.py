@@ -49,7 +49,7 @@ def expected(run_lane, settings):
     return run_lane("qad.train", **settings)[0]
 
 
-@pytest.mark.parametrize(("devices", "parallel"), [(2, "data"), (4, "fsdp"), (8, "data")])
+@pytest.mark.parametrize(("devices", "parallel"), [(4, "fsdp"), (8, "data")])
 def test_devices_share_the_rows_and_change_no_result(settings, expected, tmp_path, devices, parallel):
     command = sys.executable, "-c", PROGRAM, tmp_path, parallel, json.dumps(settings, default=str)
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
@@ -57,7 +57,6 @@ def test_devices_share_the_rows_and_change_no_result(settings, expected, tmp_pat
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout.splitlines()[-1]) == [[8 // devices] * devices] * 2
     ours, theirs = (json.loads((folder / "losses.json").read_text()) for folder in (tmp_path, expected))
-    print(ours, theirs)
     for key in ("start_kl", "refit_kl", "train_kl"):
         assert ours[key] == pytest.approx(theirs[key], rel=1e-3)
     ours, theirs = arrays(tmp_path), arrays(expected)

@@ -67,7 +67,7 @@ def test_runs_of_one_point_each_are_told_apart_by_their_overrides(workspace):
     ]
     # The same point and seed with other code is another experiment.
     workspace.write("train.py", (workspace.path / "train.py").read_text() + "\n# edited")
-    again = workspace.json("run", "spec.yaml", "vars.rate=1", "vars.seed=0", "retry.failed=1")["run"]
+    again = workspace.json("run", "spec.yaml", "-m", "vars.rate=1", "vars.seed=0,2", "retry.failed=1")["run"]
     assert [mean["run"] for mean in workspace.json("report", *runs[:2], again)["means"]] == [*runs[:2], again]
 
 
@@ -75,7 +75,7 @@ def test_runs_of_one_point_each_are_told_apart_by_their_overrides(workspace):
     ("flags", "message"),
     [
         ("--sort los", "Did you mean 'loss'?"),
-        ("--over sead", "Did you mean 'vars.seed'?"),
+        ("--over vars.sead", "Did you mean 'vars.seed'?"),
         ("--name other", "passes the filter"),
         ("--descending", "Add --sort"),
     ],

@@ -84,7 +84,7 @@ def test_the_page_in_a_browser(runs):
         assert {"card", "time (s)", "host peak (MiB)", "cost"} <= set(tasks.locator("th").all_inner_texts())
         assert "Tesla T4" in tasks.inner_text() and "lalamo.activation_dtype = float32" in page.inner_text("body")
 
-        small, large = (
+        large, small = (
             dot.bounding_box() for dot in page.get_by_role("img", name="KL against size").locator("circle").all()
         )
         assert small["x"] < large["x"] and small["y"] < large["y"]

@@ -73,11 +73,13 @@ def sweep(workspace, points, last="true"):
 
 def test_under_a_limit_the_jobs_queue_the_rest_and_one_failure_spares_the_others(slurm, workspace):
     limit_submitted_jobs(workspace, 3)
-    tasks = slurm.run(sweep(workspace, 4, "[ ${vars.n} != 1 ]"), "--detach")["tasks"]
+    gathering = "steps.all={command: [ls, '${outputs:second}']}"
+    tasks = slurm.run(sweep(workspace, 4, "[ ${vars.n} != 1 ]"), gathering, "--detach")["tasks"]
     assert "QOSMaxSubmitJobPerUserLimit" in tasks[-1]["detail"]
     workspace.launch("logs", "-f")
     unusual = {task: state for task, state in states(workspace.json("status")).items() if state != "succeeded"}
     assert unusual == {"first.1": "failed", "second.1": "skipped"}
+    assert workspace.launch("logs", "all").stdout.split() == ["index.json", "second.0", "second.2", "second.3"]
     assert sorted((workspace.path / "ran").read_text().split()) == list("0123")
 
 

@@ -5,14 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..base.errors import LaunchError
 from ..hardware.target import Target
 from ..spec.schema import Resources, Task
-from ..store.garbage import Garbage
 from ..store.records import Cause, TaskStatus
 from ..store.runs import Run
+
+if TYPE_CHECKING:
+    from ..store.garbage import Garbage
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Backend(ABC):
 
     def collect_garbage(
         self, runs: Sequence[Run], ended: Collection[str], notify: Callable[[str], None], *, dry_run: bool
-    ) -> list[Garbage]:
+    ) -> list["Garbage"]:
         """Removes what the backend stores elsewhere for these runs. `ended` has the ids of all runs that have ended."""
         return []
 

@@ -12,8 +12,6 @@ from ..control.history import remember_end
 from ..control.notifying import has_watcher, notification_command, notify_of_end
 from ..control.strays import end_strays
 from ..store.records import State
-from .render.progress import open_display
-from .render.summary import print_summary
 from .render.text import notify, say
 
 
@@ -44,6 +42,9 @@ class StopSignals(ExitStack):
 
 def follow(handle: RunHandle, stops: StopSignals, *, as_json: bool) -> int:
     """Shows the run until it ends, unless it is detached. Returns the exit status."""
+    # The renderers are imported only now, while the tasks are starting.
+    from .render.summary import print_summary
+
     if stops.detach:
         say("Detached. See `launch status`, `launch logs -f` and `launch cancel`.")
         print_summary(handle, as_json=True) if as_json else click.echo(handle.run.id)
@@ -69,6 +70,8 @@ def follow(handle: RunHandle, stops: StopSignals, *, as_json: bool) -> int:
 
 
 def _show_progress(handle: RunHandle, stops: StopSignals) -> None:
+    from .render.progress import open_display
+
     is_cancelling = False
     with open_display(handle) as display:
         for changed in handle.watch():

@@ -128,7 +128,7 @@ class RunHandle:
 
     def watch(self) -> Iterator[list[str]]:
         """Refreshes until the run has ended, and yields each time what `refresh` returned."""
-        backoff = Backoff(shortest=0.01, longest=0.2, share=0.05)
+        backoff = Backoff(shortest=0.003, longest=0.2, share=0.05)
         yield self.refresh()
         while self.is_active:
             backoff.sleep()

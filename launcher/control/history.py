@@ -23,8 +23,8 @@ from .requests import Notify
 
 RUN_STATES = (State.RUNNING, State.SUCCEEDED, State.FAILED, State.CANCELLED)
 
-# Reading the statuses of a smaller run takes less time than saving what they say.
-_FEWEST_TASKS_REMEMBERED = 8
+# Reading the status of a run with one task takes little more time than reading what was saved of it.
+_FEWEST_TASKS_REMEMBERED = 2
 
 
 @dataclass(frozen=True, kw_only=True)

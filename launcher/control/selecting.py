@@ -26,4 +26,4 @@ def only(tasks: Sequence[Task], names: Collection[str]) -> Sequence[Task]:
 
 def forced(tasks: Sequence[Task], names: Collection[str]) -> Sequence[Task]:
     chosen = {task.id for name in names for task in named_tasks(tasks, name, "--force: the job")}
-    return [replace(task, is_forced=True) if task.id in chosen else task for task in tasks]
+    return [replace(task, is_forced=True) if task.id in chosen else task for task in tasks] if names else tasks

@@ -11,7 +11,6 @@ from ..store import cache
 from ..store.code import Code
 from ..store.records import RunRecord, Snapshot, TaskStatus
 from ..store.runs import Run
-from ..store.snapshot import take_snapshot
 from .planning import PlannedTask
 from .preflight import notes_and_warnings
 from .requests import Notify
@@ -26,6 +25,8 @@ def with_plans(record: RunRecord, plans: Mapping[str, Plan]) -> RunRecord:
 
 
 def snapshot_with_code(run: Run, tasks: Sequence[Task], code: Code, backend: Backend, notify: Notify) -> Snapshot:
+    from ..store.snapshot import take_snapshot  # A local run starts sooner without it.
+
     snapshot = take_snapshot(run, tasks, shares_files=backend.shares_files, notify=notify)
     code.move_to_snapshot(run, Path(snapshot.root), shares_files=backend.shares_files)
     return snapshot

@@ -1,3 +1,3 @@
-from .cli.app import main
+from .cli.app import program
 
-main()
+program()

@@ -16,10 +16,11 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import MISSING, dataclass, field
+from dataclasses import MISSING, field
 from pathlib import Path
 from typing import Any
 
+from .base.frozen import frozen, frozen_kw_only
 from .base.phases import phase
 
 __all__ = [
@@ -101,7 +102,7 @@ def scratch_folder(default: Path) -> Path:
     return Path(os.environ.get(SCRATCH_VARIABLE) or default)
 
 
-@dataclass(frozen=True)
+@frozen
 class Shard:
     """One of `count` parts into which some work is divided."""
 
@@ -129,7 +130,7 @@ def _print_warning(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Context:
     """What a running lane knows. `output` still holds whatever an interrupted attempt left in it."""
 
@@ -218,7 +219,7 @@ class Rehearsal(ABC):
         """Adds to the estimates of the whole task's arithmetic, host memory and disk space."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Curve:
     """How `launch report` labels the chart of a value that the lane logs."""
 
@@ -226,7 +227,7 @@ class Curve:
     x_label: str = "step"
 
 
-@dataclass(frozen=True)
+@frozen
 class Scatter:
     """A chart of one metric against another, with a point for each task."""
 
@@ -236,7 +237,7 @@ class Scatter:
     x_label: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Display:
     """How a lane's results are shown. A command's are shown with the defaults."""
 
@@ -247,7 +248,7 @@ class Display:
     scatters: tuple[Scatter, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Lane[Settings]:
     """A kind of job. `settings` is a dataclass, and the contents of each `Path` in it are part of the cache key."""
 

@@ -3,10 +3,11 @@
 The child is the process that runs or rehearses a lane. `lane.py` defines rehearsals and ladders.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import ClassVar
 
+from .base.frozen import frozen_kw_only
 from .hardware.device import Device
 from .lane import Context, Shard
 
@@ -17,7 +18,7 @@ CURVES_FILE = "curves.jsonl"
 TENSORBOARD_FOLDER = "tensorboard"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Call:
     """What a child is told both to run a lane and to rehearse it."""
 
@@ -34,7 +35,7 @@ class Call:
         return Context(output=output, **{name: getattr(self, name) for name in shared})
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class LaneCall(Call):
     """Tells a child which lane to run, and how."""
 
@@ -55,7 +56,7 @@ class LaneCall(Call):
     secrets: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Usage:
     """What a child reports about its use of memory and time. It is written as the lane starts, goes on and ends."""
 
@@ -71,7 +72,7 @@ class Usage:
     phases: dict[str, float] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class CheckCall(Call):
     """Tells a child which step to rehearse for `launch check`, and for what hardware."""
 
@@ -86,7 +87,7 @@ class CheckCall(Call):
     known_scratch_bytes: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Outcome:
     """The result of one rehearsal for `launch check`."""
 
@@ -114,7 +115,7 @@ class Outcome:
     remedy: dict[str, object] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Progress:
     """The state of a task's progress bar."""
 

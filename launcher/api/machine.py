@@ -3,9 +3,9 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from ..base.errors import LaunchError
+from ..base.frozen import frozen_kw_only
 from ..base.typed import Plain
 from ..base.units import SHARED_MEMORY_TIERS
 from ..child.environment import planned_environment
@@ -20,7 +20,7 @@ from ..spec.schema import Options
 from ..spec.steps import OPTION_KEYS, check_keys, parse_options
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class TargetFacts:
     """A fact about cards is true only if it holds for all of them, and false where there are none."""
 

@@ -4,10 +4,11 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..base.errors import LaunchError
+from ..base.frozen import frozen, frozen_kw_only
 from ..hardware.target import Target
 from ..spec.schema import Resources, Task
 from ..store.records import Cause, TaskStatus
@@ -17,12 +18,12 @@ if TYPE_CHECKING:
     from ..store.garbage import Garbage
 
 
-@dataclass(frozen=True)
+@frozen
 class NoSettings:
     pass
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Activity:
     """What the backend knows of a run that the stored statuses do not say."""
 

@@ -1,6 +1,5 @@
 """Errors that are the user's to fix. They are shown without a traceback."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -35,6 +34,8 @@ class BadValue(LaunchError):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a misspelt `word`, or lists all the choices if none is near."""
+    import difflib  # Only a mistake needs it, so a run starts without it.
+
     by_folded = {choice.casefold(): str(choice) for choice in choices}
     # 16 is spelt much as 6 is, and is no likelier to be what was meant.
     is_number = word.strip().lstrip("-").replace(".", "", 1).isdigit()

@@ -6,17 +6,17 @@ import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import IO
 
 from .errors import Refusal
+from .frozen import frozen
 
 
 class ProbeError(Refusal):
     """A tool failed, so it is not known whether the machine has a GPU."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Answer:
     """The exit status and output of a tool that ran to its end."""
 

@@ -2,9 +2,10 @@
 
 import math
 import re
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import Self
+
+from .frozen import frozen
 
 # The most shared memory, in bytes, that a GPU kernel can request, by the name of a generation of cards.
 SHARED_MEMORY_TIERS = {"ada": 101376, "default": 102400, "ampere": 166912, "hopper": 232448}
@@ -18,7 +19,7 @@ _SECONDS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Duration:
     seconds: float
 
@@ -48,7 +49,7 @@ def _seconds(text: str) -> float | None:
     return None
 
 
-@dataclass(frozen=True)
+@frozen
 class Size:
     mib: int
 
@@ -64,7 +65,7 @@ class Size:
         return f"{self.mib // 1024}G" if self.mib % 1024 == 0 else f"{self.mib}M"
 
 
-@dataclass(frozen=True)
+@frozen
 class SharedMemory:
     """A limit on a GPU kernel's shared memory, written in bytes or as a name in `SHARED_MEMORY_TIERS`."""
 

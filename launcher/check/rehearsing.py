@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from ..base.errors import BadValue, LaunchError
 from ..base.files import read_json, write_json
+from ..base.frozen import frozen
 from ..base.install import install_line
 from ..base.logs import tail
 from ..base.typed import OUTPUT_PREFIX, unstructure
@@ -75,7 +76,7 @@ def why_estimated(target: Target) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """One task to rehearse."""
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from statistics import median
 
 from ..base.errors import LaunchError
+from ..base.frozen import frozen
 from ..hardware.catalog import find_cards
 from ..hardware.target import Target, card_id
 from ..spec.schema import Task, fill_outputs
@@ -24,7 +24,7 @@ _FRACTION_OF_PEAK_FLOPS = 0.35
 _CPU_FLOPS = 4e10
 
 
-@dataclass(frozen=True)
+@frozen
 class Timing:
     seconds: float
     basis: str

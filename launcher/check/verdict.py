@@ -1,8 +1,9 @@
 """Turns a rehearsal's outcome into the verdict that the user is shown."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from ..base.frozen import frozen_kw_only
 from ..hardware.memory import MIB, context_mib, with_margin
 from ..protocol import Outcome
 from ..rules.failures import diagnose
@@ -12,7 +13,7 @@ from .rehearsing import Request, why_estimated
 _PROCESS_MIB = {False: 700, True: 3000}
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Verdict:
     """What `launch check` reports about one task. A field is None if it is not known."""
 

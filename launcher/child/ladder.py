@@ -5,10 +5,11 @@ A candidate is tried by rehearsing it: going through the lane's work with shapes
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any
 
+from ..base.frozen import frozen_kw_only
 from ..hardware.memory import with_margin
 from ..lane import Context, Lane, Origin
 from .compiling_ahead import CompilerPool
@@ -38,7 +39,7 @@ def lowest(ladder: Ladder) -> MemorySettings:
     return {name: values[-1] for name, values in ladder.items()}
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class LadderSearch:
     """Rehearses one lane with different memory settings, and remembers each rehearsal."""
 

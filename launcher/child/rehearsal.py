@@ -4,12 +4,12 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ..base.frozen import frozen
 from ..lane import Context, Origin, Rehearsal
 from ..rules import xla_flags
 
@@ -31,7 +31,7 @@ def _jax() -> ModuleType:
     return import_module("jax")
 
 
-@dataclass(frozen=True)
+@frozen
 class _CompiledFunction:
     """What XLA reports about the memory of one compiled function."""
 

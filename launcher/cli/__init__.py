@@ -1,5 +1,5 @@
 """The `launch` command."""
 
-from .app import launch, main
+from .app import launch, main, program
 
-__all__ = ["launch", "main"]
+__all__ = ["launch", "main", "program"]

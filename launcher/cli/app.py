@@ -1,5 +1,6 @@
 """The `launch` command. Each verb is a module of `commands`, imported only when it is used."""
 
+import atexit
 import errno
 import importlib
 import io
@@ -7,7 +8,8 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from gc import freeze, set_threshold
+from contextlib import suppress
+from gc import set_threshold
 from itertools import takewhile
 
 import click
@@ -72,6 +74,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
             click.echo("\n".join(map(printable, f"error: {message}".split("\n"))), err=True)
         if "--json" in takewhile("--".__ne__, arguments):
             click.echo(json.dumps({"error": hide(message)}))
-    # Saves the garbage collection that Python does as it exits.
-    freeze()
     sys.exit(status)
+
+
+def program() -> None:
+    """`main`, as a whole process. It ends without freeing its modules one by one, which takes 15 ms."""
+    statuses: list[int] = []
+
+    def end() -> None:
+        for status in statuses:
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            os._exit(status)
+
+    # Python waits for threads first, and then calls the last handler first. So those of libraries all run before this.
+    atexit.register(end)
+    try:
+        main()
+    except SystemExit as stop:
+        if isinstance(stop.code, int):
+            statuses.append(stop.code)
+        raise

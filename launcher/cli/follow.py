@@ -8,9 +8,6 @@ import click
 
 from ..base.errors import LaunchError
 from ..control.handle import RunHandle
-from ..control.history import remember_end
-from ..control.notifying import has_watcher, notification_command, notify_of_end
-from ..control.strays import end_strays
 from ..store.records import State
 from .render.text import notify, say
 
@@ -42,7 +39,10 @@ class StopSignals(ExitStack):
 
 def follow(handle: RunHandle, stops: StopSignals, *, as_json: bool) -> int:
     """Shows the run until it ends, unless it is detached. Returns the exit status."""
-    # The renderers are imported only now, while the tasks are starting.
+    # These are imported only now, while the tasks are starting.
+    from ..control.history import remember_end
+    from ..control.notifying import has_watcher, notification_command, notify_of_end
+    from ..control.strays import end_strays
     from .render.summary import print_summary
 
     if stops.detach:

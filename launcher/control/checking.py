@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from ..backends import Backend
 from ..backends.registry import choose_backend
 from ..base.errors import Refusal
+from ..base.frozen import frozen
 from ..check.checker import Checker
 from ..check.verdict import Verdict
 from ..hardware.catalog import find_cards
@@ -19,7 +19,7 @@ from .requests import JobRequest, Notify
 _MOST_TASKS_NAMED = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class CheckedJob:
     job: PlannedJob
     # By task id. It is empty if the backend lacks the card, and leaves out tasks that are in the cache.

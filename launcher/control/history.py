@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
 
 from ..base.errors import LaunchError, suggest
+from ..base.frozen import frozen_kw_only
 from ..base.units import Duration
 from ..store.history import (
     Listing,
@@ -27,7 +27,7 @@ RUN_STATES = (State.RUNNING, State.SUCCEEDED, State.FAILED, State.CANCELLED)
 _FEWEST_TASKS_REMEMBERED = 2
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class RunFilter:
     """A run has to pass every part that is given."""
 

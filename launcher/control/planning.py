@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ..backends import Backend
 from ..base.errors import BadValue, Refusal
+from ..base.frozen import frozen
 from ..hardware.target import GpuRequest, UnknownCard, catalog_target
 from ..rules.custom import with_site_rules
 from ..rules.here import check_flags, plan_here, task_software
@@ -28,7 +29,7 @@ from .requests import JobRequest, blame_card
 from .secrets import refuse_written_secrets
 
 
-@dataclass(frozen=True)
+@frozen
 class PlannedTask:
     task: Task
     plan: Plan
@@ -40,7 +41,7 @@ class PlannedTask:
     key: CacheKey | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class PlannedJob:
     name: str
     tasks: list[PlannedTask]

@@ -1,10 +1,10 @@
 """What a caller asks for, before any file has been read."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from ..base.errors import BadValue, Key, LaunchError
+from ..base.frozen import frozen_kw_only
 from ..hardware.target import AUTO_CARD, GpuRequest, UnknownCard
 from ..spec.schema import Parallel
 
@@ -12,7 +12,7 @@ from ..spec.schema import Parallel
 type Notify = Callable[[str], None]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class JobRequest:
     """A spec, with the arguments that `run`, `plan` and `check` share."""
 
@@ -36,7 +36,7 @@ class JobRequest:
         return any(gpu.card == AUTO_CARD for gpu in self.gpus)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class CommandRequest:
     """The options for one command on this machine, which `exec`, `rules` and `doctor` share."""
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ..backends import Backend, is_claimed
 from ..backends.registry import backend_of
 from ..base.errors import LaunchError
+from ..base.frozen import frozen_kw_only
 from ..store.code import Code, code_of_released_snapshot, learn_results
 from ..store.costs import is_spent, money, total_cost
 from ..store.digests import Digests
@@ -30,7 +31,7 @@ from .requests import Notify
 from .starting import announce, reset_statuses, snapshot_with_code, with_plans
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class ResumeRequest:
     # Of `resources` and `retry`.
     overrides: Sequence[str] = ()

@@ -1,7 +1,8 @@
 """The result of one of the doctor's checks."""
 
-from dataclasses import dataclass
 from enum import StrEnum
+
+from ..base.frozen import frozen
 
 
 class Verdict(StrEnum):
@@ -12,7 +13,7 @@ class Verdict(StrEnum):
     PROBLEM = "problem"
 
 
-@dataclass(frozen=True)
+@frozen
 class Finding:
     check: str
     verdict: Verdict

@@ -7,7 +7,6 @@ import os
 import platform
 import shutil
 import sys
-from dataclasses import dataclass
 from http.client import HTTPException
 from importlib.metadata import distributions
 from pathlib import Path
@@ -15,13 +14,14 @@ from urllib.request import HTTPHandler, HTTPSHandler, OpenerDirector, ProxyHandl
 
 from ..base.errors import LaunchError
 from ..base.files import try_lock, write_json
+from ..base.frozen import frozen_kw_only
 
 _NETWORK_SECONDS = 10
 # The submitter's versions of these decide a lane's plan and its cache key.
 _COMPARED_PACKAGES = ("jax", "jaxlib", "lalamo")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Observations:
     host: str
     free_mib: int

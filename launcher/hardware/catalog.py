@@ -2,12 +2,13 @@
 
 import csv
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from ..base import site
 from ..base.errors import BadValue
+from ..base.frozen import frozen, frozen_kw_only
 from ..base.typed import structure
 from ..lane import setting
 from .device import Device, Vendor
@@ -16,7 +17,7 @@ _VENDOR_WORDS = re.compile(r"\((r|tm)\)|nvidia|tesla|geforce|amd|instinct|intel|
 _MIG_NAME = re.compile(r"(?P<card>.+?)[\s_-]+(?:mig[\s_-]+)?(?P<profile>(?:\d+c\.)?\d+g\.\d+gb[+\w.-]*)")
 
 
-@dataclass(frozen=True)
+@frozen
 class Card:
     id: str
     device: Device
@@ -30,7 +31,7 @@ class Card:
     tflops: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class _Entry:
     """A card as it is written in cards.csv or in the site file."""
 

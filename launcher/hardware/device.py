@@ -1,8 +1,9 @@
 """The facts about one accelerator."""
 
 import re
-from dataclasses import dataclass
 from enum import StrEnum
+
+from ..base.frozen import frozen_kw_only
 
 
 class Vendor(StrEnum):
@@ -22,7 +23,7 @@ class Family(StrEnum):
     ARC_A = "arc-a"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Device:
     """One accelerator. A fact that neither the probe nor the catalog gives is None."""
 

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Self
 
 from ..base.errors import Refusal, suggest
+from ..base.frozen import frozen, frozen_kw_only
 from .catalog import card_names, find_cards, same_card
 from .device import Device, Vendor
 
@@ -18,7 +18,7 @@ _MAX_DEVICES = 1024
 _MAX_BARE_COUNT = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuRequest:
     """A card's name and a count. The name is not looked up, as a machine may have a card that the catalog lacks."""
 
@@ -59,7 +59,7 @@ class UnknownCard(Refusal):
         super().__init__(f"unknown card {name!r}. {hint}")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Target:
     """What a task runs on. The rules follow `cards`, even when CPU devices or other cards do the work for them."""
 

@@ -4,12 +4,12 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
 from ..base.errors import LaunchError, suggest
+from ..base.frozen import frozen, frozen_kw_only
 from ..base.typed import Plain
 from ..spec.schema import Task, describe_point
 from ..spec.tree import flatten
@@ -20,7 +20,7 @@ from .results import MOST_METRICS_SHOWN, Results, Table, brief_metrics, brief_va
 _SEED = re.compile(r"(^|[._-])seed$", re.I)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Arrangement:
     # A metric. Tasks without it come last.
     sort: str | None = None
@@ -29,7 +29,7 @@ class Arrangement:
     over: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     results: Results
     task: Task

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from ..base.frozen import frozen
 from ..base.phases import in_order
 from ..base.text import shorten
 from ..lane import Display
@@ -30,7 +30,7 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[object]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Results:
     run: Run
     tasks: Sequence[tuple[Task, TaskStatus]]

@@ -3,10 +3,11 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from ..base.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Diagnosis:
     id: str
     why: str
@@ -162,7 +163,7 @@ _WARNING = re.compile(r"Warning:|(?i:\bwarn(ing)?\b)|\bW\d{4} |: W |\[W\d* ")
 _NO_GPU = ("old-driver", "library-path", "memory-fraction", "rocm-allocator", "rocm-masks", "cpu-fallback")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Mention:
     diagnosis: Diagnosis
     line: int

@@ -1,14 +1,15 @@
 """A plan: the changes to a job's environment and libraries, each with the rule that made it and why."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from ..base.frozen import frozen, frozen_kw_only
 from ..hardware.memory import room_bytes
 from ..hardware.target import Target
 
 
-@dataclass(frozen=True)
+@frozen
 class Reason:
     """What one rule did, and why. `id` is the rule's."""
 
@@ -18,7 +19,7 @@ class Reason:
     changes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Checks:
     """What the job's process verifies when JAX starts."""
 
@@ -30,7 +31,7 @@ class Checks:
     versions: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Plan:
     target: Target
     # Variables to set on top of the inherited environment.

@@ -1,8 +1,9 @@
 """A rule is a function from the `Facts` about a task to an `Effect`, or to None where it does not apply."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from ..base.frozen import frozen, frozen_kw_only
 from ..hardware.device import Device
 from ..hardware.target import Target
 from ..software.packages import Software
@@ -21,7 +22,7 @@ ALLOCATOR = "triton.allocator"
 AMPERE = (8, 0)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Facts:
     target: Target
     software: Software
@@ -40,7 +41,7 @@ class Facts:
         return next((card for card in self.target.cards if card.capability_in(lowest, below)), None)
 
 
-@dataclass(frozen=True)
+@frozen
 class Effect:
     """What a rule does to a task. If it neither sets anything nor refuses, `why` is shown as a warning."""
 
@@ -60,7 +61,7 @@ class Effect:
 type RuleFunction = Callable[[Facts], Effect | None]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Rule:
     id: str
     # `when`, `does` and `source` (a URL) are shown by `launch rules` and in the manual.

@@ -6,11 +6,12 @@ import shlex
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
+from ..base.frozen import frozen_kw_only
 from ..base.programs import ProbeError, ask
 
 _PYTHON = re.compile(r"(python|pypy)(\d+(\.\d+)?t?)?")
@@ -27,7 +28,7 @@ _MAX_NESTING = 4
 type _Which = Callable[..., str | None]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Interpreter:
     path: str
     # The console script or `-m` package that it runs, such as "lalamo", or else "python".

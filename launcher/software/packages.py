@@ -7,11 +7,12 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cache
 from pathlib import Path
 
 from ..base.errors import LaunchError
+from ..base.frozen import frozen_kw_only
 from ..base.programs import ProbeError, ask, reading
 from . import toolkit
 from .interpreter import Interpreter, default_interpreter, find_interpreter
@@ -23,7 +24,7 @@ _PATH_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONNOUSERSI
 _TIMEOUT_SECONDS = 60
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Software:
     python: Interpreter | None = None
     # True if no Python was found in the command, so that `python` is only the default one on PATH.

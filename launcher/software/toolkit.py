@@ -5,8 +5,9 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from ..base.frozen import frozen_kw_only
 
 SYSTEM_CUDA = Path("/usr/local/cuda")
 
@@ -15,7 +16,7 @@ _LIBRARY = re.compile(r"lib[\w+-]+(?=\.so)")
 _TOOLKIT_LIBRARY = re.compile(r"lib(cu(?!rl|ps|da$)|nv(?!idia)|nccl|npp|OpenCL|accinj|checkpoint|pcsampling)")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Toolkit:
     nvcc: str | None = None
     # The ptxas of a toolkit or wheel that is known to be CUDA 13 or later.

@@ -6,9 +6,9 @@ Whatever handles a step's output then handles these too.
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from ..base.errors import BadValue, Key, suggest
+from ..base.frozen import frozen_kw_only
 
 OUTPUTS, BEST = "outputs", "best"
 
@@ -19,7 +19,7 @@ _FORMS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Gather:
     step: str
     # The swept keys to gather over, with one reader for each value of the others. With none, it is over all.

@@ -10,6 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from ..base.errors import BadValue, Key, suggest
+from ..base.frozen import frozen
 from ..base.scalars import Quoted
 from ..base.typed import OWN_OUTPUT, Plain, structure, unstructure
 from ..base.yaml_text import MAX_EXPANDED_BYTES
@@ -30,7 +31,7 @@ _TOP_KEYS = ("name", "tags", "extends", "vars", "steps", "sweep", *OPTION_KEYS)
 _ID_SIZE = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     name: str
     # In dependency order: each task comes after all those that it needs.

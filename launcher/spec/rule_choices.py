@@ -4,9 +4,10 @@ A rewrite changes a library's setting inside the job's process. A rule applies r
 its condition holds.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, Self
 
+from ..base.frozen import frozen, frozen_kw_only
 from ..base.typed import unstructure
 from ..hardware.device import Family, Vendor
 from ..lane import setting
@@ -15,19 +16,19 @@ from ..lane import setting
 type RewriteValues = dict[str, str | int | bool]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class LalamoRewrites:
     activation_dtype: Literal["float32", "bfloat16"] | None = setting("of activations and the KV cache", None)
     attention: Literal["xla", "pallas"] | None = setting("the default attention kernel", None)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class LaneRewrites:
     attention: Literal["xla", "cudnn"] | None = setting("the lanes' kernel for whole sequences", None)
     kernels: Literal["xla", "pallas"] | None = setting("the lanes' search for a group's grid", None)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class TorchRewrites:
     matmul_tf32: bool | None = setting("TF32 in matmuls", None)
     cudnn_tf32: bool | None = setting("TF32 in cuDNN", None)
@@ -43,12 +44,12 @@ class TorchRewrites:
     cudnn_attention: bool | None = setting("the cuDNN attention backend", None)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class TritonRewrites:
     allocator: bool | None = setting("give kernels scratch memory from PyTorch, in every thread", None)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Rewrites:
     takes_dotted_keys = True
 
@@ -67,7 +68,7 @@ class Rewrites:
         }
 
 
-@dataclass(frozen=True)
+@frozen
 class Range:
     """A range of numbers or versions in pip's syntax, as in ">=8.0,<9". A bare number matches only itself."""
 
@@ -100,7 +101,7 @@ class Range:
             return self.text == "*"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Condition:
     """When a rule applies. Every field that is set must match, and one card must match all the fields on cards."""
 
@@ -119,7 +120,7 @@ class Condition:
     env: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class CustomRule:
     why: str = setting("the reason, which plans show")
     when: Condition = field(default_factory=Condition)
@@ -130,7 +131,7 @@ class CustomRule:
     refuse: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class RuleChoices:
     disable: tuple[str, ...] = ()
     add: dict[str, CustomRule] = field(default_factory=dict)

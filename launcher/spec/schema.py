@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import StrEnum
 from typing import Any
 
+from ..base.frozen import frozen_kw_only
 from ..base.typed import OUTPUT_PREFIX, THIS_STEP, Plain
 from ..base.units import Duration, SharedMemory, Size
 from ..hardware.target import GpuRequest
@@ -25,7 +26,7 @@ class Parallel(StrEnum):
     FSDP = "fsdp"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Resources:
     gpu: GpuRequest = field(default_factory=GpuRequest)
     parallel: Parallel = Parallel.DATA
@@ -42,7 +43,7 @@ class Resources:
         return replace(self, nodes=1, parallel=self.parallel if self.gpu.count > 1 else Parallel.REPLICATED)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Retry:
     """Further attempts allowed, by the cause of the failure."""
 
@@ -55,7 +56,7 @@ class Retry:
     lost: int = setting("", 1, minimum=0)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Options:
     """What a spec may set for all its steps, and a step for itself."""
 
@@ -70,7 +71,7 @@ class Options:
     secrets: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Task:
     """One process to run: a step at one sweep point, or one shard of that."""
 

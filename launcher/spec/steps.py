@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ..base.errors import BadValue, Key, LaunchError, suggest
 from ..base.files import expand_glob
+from ..base.frozen import frozen, frozen_kw_only
 from ..base.typed import (
     OUTPUT_PREFIX,
     OWN_OUTPUT,
@@ -34,7 +35,7 @@ _SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".R", ".jl", ".js", ".pl", ".rb")
 _RESERVED_VARIABLES = (*MASKS.values(), "LAUNCH_OUTPUT", "LAUNCH_ATTEMPT", "LAUNCH_SHARD", "LAUNCH_SHARDS")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Flags:
     """`--gpu` and `--parallel`, which override the spec. A step that itself sets `gpu: none` stays on the CPU."""
 
@@ -42,7 +43,7 @@ class Flags:
     parallel: Parallel | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class _StepKeys:
     """The keys of a step, other than `with` and the options."""
 
@@ -58,7 +59,7 @@ class _StepKeys:
 _ALL_STEP_KEYS = (*typed_fields(_StepKeys), "with", *OPTION_KEYS)
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     """A validated step. Its `task` has no id, point or edges yet, as those depend on the rest of the graph."""
 

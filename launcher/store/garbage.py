@@ -7,11 +7,11 @@ import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from itertools import batched
 from pathlib import Path
 
 from ..base.files import try_lock
+from ..base.frozen import frozen
 from .cache_use import KEY, RUN_ID, CacheUse
 from .home import Home
 from .runs import Run
@@ -24,7 +24,7 @@ _CACHE_NAME = re.compile(
 _SPARE_DESCRIPTORS = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class Garbage:
     path: Path
     # With the files that go with it, such as a cache entry's log.

@@ -4,12 +4,13 @@ import os
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ..base.errors import LaunchError, suggest
 from ..base.files import write_json
+from ..base.frozen import frozen
 from ..spec.gathers import Gather, as_written
 from ..spec.schema import Task
 from ..spec.tree import flatten
@@ -23,7 +24,7 @@ INDEX_FILE = "index.json"
 _DID_NOT_SUCCEED = "did not succeed"
 
 
-@dataclass(frozen=True)
+@frozen
 class Gathered:
     # The task as it reads: each winner is among its `inputs`, its `gathers` are the `outputs` with their finished
     # tasks, and its `needs` have no gathered task that it does not read.

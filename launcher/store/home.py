@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
 from ..base.files import try_lock
+from ..base.frozen import frozen
 
 CACHE_FORMAT = 1
 
@@ -35,7 +35,7 @@ def _is_ours(state_folder: Path) -> bool:
     return False
 
 
-@dataclass(frozen=True)
+@frozen
 class Home:
     path: Path
 

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from ..base.errors import LaunchError
+from ..base.frozen import frozen
 from ..base.typed import unstructure
 from ..plugins import lane_versions
 from ..rules.plan import Plan
@@ -22,7 +22,7 @@ from .home import Home
 type Part = tuple[str, Mapping[str, object]]
 
 
-@dataclass(frozen=True)
+@frozen
 class CacheKey:
     name: str
     # What went into it, to say why two keys differ.

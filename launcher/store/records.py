@@ -1,10 +1,11 @@
 """What is stored about a run. A field added later needs a default, so that older records still open."""
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import StrEnum
 from typing import Self
 
+from ..base.frozen import frozen_kw_only
 from ..base.typed import Plain
 from ..rules.failures import Diagnosis
 from ..rules.plan import Plan
@@ -40,7 +41,7 @@ class Cause(StrEnum):
     LOST = "lost"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Snapshot:
     """Where the copies of a remote run's code and inputs are, relative to the state folder."""
 
@@ -53,7 +54,7 @@ class Snapshot:
     python_path: tuple[str, ...]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Submitted:
     """How a run was asked for, at first or by a resume. No secret's value is in it."""
 
@@ -72,7 +73,7 @@ class Submitted:
     continued: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class RunRecord:
     format: int = FORMAT
     name: str
@@ -103,7 +104,7 @@ class RunRecord:
     resumes: tuple[Submitted, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Pick:
     """The winner of a `${best:...}`, with the value of its metric. For a mean, `point` lacks the averaged keys."""
 
@@ -112,7 +113,7 @@ class Pick:
     value: float
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class TaskStatus:
     state: State = State.PENDING
     cause: Cause | None = None

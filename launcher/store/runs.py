@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Self
@@ -14,6 +14,7 @@ from typing import Self
 from ..base import secrets, site
 from ..base.errors import Damaged, LaunchError
 from ..base.files import open_regular, read_json, reading_record, write_text
+from ..base.frozen import frozen
 from ..base.text import shorten, storable
 from ..base.typed import structure, unstructure
 from ..protocol import Progress
@@ -69,7 +70,7 @@ def state_of_all(states: Collection[State]) -> State:
     return State.SUCCEEDED if all(state.is_done for state in states) else State.FAILED
 
 
-@dataclass(frozen=True)
+@frozen
 class Run:
     home: Home
     id: str

@@ -9,12 +9,13 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from ..base.errors import LaunchError
 from ..base.files import write_text
+from ..base.frozen import frozen_kw_only
 from ..base.threads import map_reading
 
 FORMAT = 1
@@ -34,7 +35,7 @@ class Mark(NamedTuple):
     digest: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Seal:
     format: int = FORMAT
     # New each time that an output is made. Its followers' keys hold it, so they are made again with it.

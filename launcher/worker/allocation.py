@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from ..base.frozen import frozen_kw_only
 from ..hardware.device import Device
 from ..hardware.probes import probe
 from ..hardware.target import ANY_CARD, GpuRequest, choose_target
@@ -12,7 +12,7 @@ from ..rules.plan import Plan
 from ..spec.schema import Task
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Allocation:
     # The cards, where the backend has already probed them.
     devices: Sequence[Device] | None = None

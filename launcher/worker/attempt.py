@@ -4,9 +4,10 @@ import math
 import os
 import signal
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from ..base.frozen import frozen_kw_only
 from ..spec.schema import Resources
 from ..store.records import Cause
 from .causes import Failure, explain_exit, full_disk, kernel_oom_kills
@@ -31,7 +32,7 @@ def stop_reason(parent: Parent) -> Failure:
     return Failure(Cause.PREEMPTED, "its worker was told to stop")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Attempt:
     invocation: Invocation
     resources: Resources

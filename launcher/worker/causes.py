@@ -3,9 +3,9 @@
 import re
 import signal
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
+from ..base.frozen import frozen
 from ..base.logs import tail
 from ..rules.failures import OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, Diagnosis, diagnose
 from ..store.notices import shortage
@@ -15,7 +15,7 @@ _LINES_READ = 400
 _TRIAL_BYTES = 64 * 1024
 
 
-@dataclass(frozen=True)
+@frozen
 class Failure:
     cause: Cause
     detail: str

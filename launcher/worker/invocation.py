@@ -3,10 +3,11 @@
 import os
 import signal
 import subprocess
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ..base.files import write_json
+from ..base.frozen import frozen
 from ..base.typed import THIS_STEP
 from ..child.environment import planned_environment
 from ..hardware.host import cpu_kind
@@ -22,7 +23,7 @@ from .processes import signal_when_orphaned
 from .rendezvous import LOOPBACK, free_port, torchrun_defaults
 
 
-@dataclass(frozen=True)
+@frozen
 class Invocation:
     arguments: list[str]
     env: dict[str, str]

@@ -9,9 +9,9 @@ import errno
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
+from ..base.frozen import frozen
 from ..store.runs import Run
 
 _NAME = re.compile(r"worker\.(\d+)\.(\d+)(?:\.(revoked|ended))?")
@@ -91,7 +91,7 @@ class Lease:
             _mark(self._folder, "ended")
 
 
-@dataclass(frozen=True)
+@frozen
 class LeasedRun(Run):
     """A run as one worker sees it: `set_status` raises `Superseded` once that worker has lost its task."""
 

@@ -3,18 +3,18 @@
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
 
 from ...base.files import try_lock
+from ...base.frozen import frozen
 from ...hardware import host
 from ...hardware.device import Device
 from ...hardware.target import GpuRequest
 from ...spec.schema import Resources
 
 
-@dataclass(frozen=True)
+@frozen
 class Machine:
     """The whole machine, or a share of it. Shares are counted, and not enforced on the child."""
 

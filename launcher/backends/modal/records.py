@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ...base.frozen import frozen_kw_only
 from ...protocol import Progress
 from ...store.records import TaskStatus
 from ...store.runs import Run
@@ -18,7 +19,7 @@ def presence_file(run: Run, task_id: str) -> Path:
     return run.task_folder(task_id) / "container"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Submission:
     # Each resume makes a new submission, with a new id.
     id: str

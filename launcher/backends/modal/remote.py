@@ -5,13 +5,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
 import modal
 from modal import exception
 
 from ...base.errors import Refusal
+from ...base.frozen import frozen
 
 TIMEOUT_SECONDS = 60
 # How long a container goes on trying while Modal keeps failing.
@@ -65,7 +65,7 @@ def persistently[Result](what: str, call: Callable[[], Result], seconds: float |
             time.sleep(next(pauses))
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     """What a call returned, or why it failed."""
 

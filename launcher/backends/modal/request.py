@@ -3,12 +3,12 @@
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.metadata import distribution, version
 
 from packaging.requirements import Requirement
 
 from ...base.errors import Refusal
+from ...base.frozen import frozen_kw_only
 from ...hardware.catalog import cards, find_cards
 from ...hardware.target import ANY_CARD, GpuRequest
 from ...plugins import LANES, installed, lane_versions
@@ -30,7 +30,7 @@ _FEWER_CARDS = {"A10": 4}
 _MARGIN_SECONDS = 120
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class FunctionRequest:
     gpu: str | None
     cpu: int | None

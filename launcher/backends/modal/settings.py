@@ -1,12 +1,13 @@
 """A Modal site's keys."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from ...base.frozen import frozen_kw_only
 from ...base.units import Duration
 from ...lane import setting
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Settings:
     # Modal's own name for a workspace's environment.
     environment: str | None = None

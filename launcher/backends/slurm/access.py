@@ -5,14 +5,14 @@ import os
 import pwd
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 
+from ...base.frozen import frozen
 from .commands import SlurmError, slurm
 from .nodes import Partition
 
 
-@dataclass(frozen=True)
+@frozen
 class Barrier:
     reason: str
     # False if Slurm may let the job in all the same.

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 
+from ...base.frozen import frozen, frozen_kw_only
 from ...hardware.catalog import Card, find_cards, fold
 from .nodes import Node
 from .syntax import expand_hosts
@@ -19,7 +19,7 @@ _SIZE = re.compile(
 _SIZE_TOLERANCE = 0.12
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Gpus:
     """A node's cards of one kind."""
 
@@ -34,7 +34,7 @@ class Gpus:
     is_slice: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Label:
     """What one name says about a card."""
 

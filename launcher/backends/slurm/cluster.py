@@ -4,9 +4,10 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from ...base.errors import Refusal, suggest
+from ...base.frozen import frozen_kw_only
 from ...hardware.target import ANY_CARD, GpuRequest, Target, card_id, catalog_target
 from ...spec.schema import Resources
 from .access import User
@@ -26,7 +27,7 @@ _SHORT_SECONDS = 3600
 type _GpusByNode = Mapping[Node, Sequence[Gpus]]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Placement:
     partition: str | None = None
     gres: str | None = None
@@ -44,7 +45,7 @@ class Placement:
         return self.options.notes if self.options else []
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class _Candidate:
     partition: Partition
     offer: Offer

@@ -3,8 +3,9 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from ...base.frozen import frozen_kw_only
 from ...base.units import Duration
 from .commands import SlurmError, slurm
 from .syntax import gres_entries, gres_name, parse_gres
@@ -13,7 +14,7 @@ _OUT_OF_SERVICE = ("down", "drain", "fail", "future", "inval")
 _RESERVED = ("maint", "reserved")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Partition:
     name: str
     is_default: bool
@@ -33,7 +34,7 @@ class Partition:
         return int(text) if text.isdecimal() and int(text) else math.inf
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Node:
     """A node as one partition offers it. A node that is in two partitions is listed twice."""
 

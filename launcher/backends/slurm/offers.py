@@ -1,15 +1,15 @@
 """The ways to ask one partition for a card, so that Slurm can give no other."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
+from ...base.frozen import frozen_kw_only
 from ...hardware.catalog import find_cards, fold
 from ...hardware.target import ANY_CARD, GpuRequest, Target
 from .cards import Gpus, card_features, memory_mib, read_label
 from .nodes import Node
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Offer:
     # The nodes that the request reaches.
     nodes: tuple[Node, ...]

@@ -4,10 +4,10 @@ import os
 import time
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 from itertools import batched
 
+from ...base.frozen import frozen
 from ...store.records import Cause
 from ...store.runs import Run
 from ..backend import Activity
@@ -32,7 +32,7 @@ _SETTLE_SECONDS = 90
 _IDS_PER_CALL = 500
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     state: str
     reason: str

@@ -6,17 +6,18 @@ name. So one that is damaged is passed over, with a warning.
 
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cache
 from pathlib import Path
 
 from ...base.errors import Damaged
 from ...base.files import read_json, write_json
+from ...base.frozen import frozen_kw_only
 from ...store.records import Cause
 from ...store.runs import Run
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Group:
     """Tasks that can share a job array."""
 
@@ -25,7 +26,7 @@ class Group:
     parameters: dict[str, object]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Request:
     """All that one `run` or `resume` wants queued. It is written first, so that any job can queue the rest."""
 
@@ -35,7 +36,7 @@ class Request:
     max_parallel: int = 1
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Waves:
     """What the last try to queue more jobs met."""
 
@@ -46,7 +47,7 @@ class Waves:
     vain_tries: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class End:
     """That Slurm was seen to have no job left of this submission, so that it need not be asked again."""
 

@@ -1,12 +1,13 @@
 """A Slurm site's keys."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from ...base.frozen import frozen_kw_only
 from ...base.units import Duration
 from ...lane import setting
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_kw_only
 class Settings:
     partition: tuple[str, ...] | str = ()
     account: str | None = None

@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder, rows = parser.parse_args().folder.absolute(), []
     install(folder)
-    for verb, count, repeats in (("run", 1, 7), ("run", 200, 1), ("plan", 1_000, 3), ("plan", 10_000, 1)):
+    for verb, count, repeats in (("run", 1, 7), ("run", 200, 3), ("plan", 1_000, 3), ("plan", 10_000, 1)):
         found = defaultdict(list)
         for _ in range(repeats):
             for name, command in commands(folder, count, runs=verb == "run").items():

@@ -94,7 +94,7 @@ class Run:
         """For a process that was given the state folder and the run's id as arguments."""
         return cls(Home(Path(home)), run_id)
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         return self.home.runs / self.id
 
@@ -213,7 +213,7 @@ class Run:
         (self.folder / "tasks").mkdir(exist_ok=True)
 
     def task_folder(self, task_id: str) -> Path:
-        return self.folder / "tasks" / task_id
+        return self.folder.joinpath("tasks", task_id)
 
     def log(self, task_id: str) -> Path:
         return self.task_folder(task_id) / "log"

@@ -13,6 +13,8 @@ from ..store.records import Cause
 
 _LINES_READ = 400
 _TRIAL_BYTES = 64 * 1024
+# Compiled on import, so that forked workers do not each compile it.
+_OOM_KILLS = re.compile(r"^oom_kill (\d+)", re.M)
 
 
 @frozen
@@ -30,7 +32,7 @@ class Failure:
 
 def kernel_oom_kills() -> int:
     try:
-        return sum(map(int, re.findall(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.M)))
+        return sum(map(int, _OOM_KILLS.findall(Path("/proc/vmstat").read_text())))
     except OSError:
         return 0
 

@@ -84,7 +84,7 @@ def score(results: dict[str, Any], text: Path) -> None:
     from launcher.lane import Context
     from launcher_jobs.model.loading import load_model
     from launcher_jobs.model.placement import on_devices
-    from launcher_jobs.model.scoring import sum_scores
+    from launcher_jobs.model.scoring import token_scores
     from launcher_jobs.runtime.mesh import put_batch
 
     for_lalamo._activation_dtype("float32", embedding)
@@ -92,14 +92,15 @@ def score(results: dict[str, Any], text: Path) -> None:
     original = on_devices(model, context)
     ids = model.token_codec.encode_text(text.read_text(encoding="utf-8"))[: TEXTS[text.name] * 512]
     batches = [put_batch(original.sharding, rows, 2) for rows in np.array(ids, np.int32).reshape(-1, 2, 512)]
-    expected, bounds = list(map(original.hidden_states, batches)), (np.full(2, 512), np.ones(2, int))
+    expected = list(map(original.hidden_states, batches))
     for result in results.values():
         network = on_devices(load_model(Path(result["model"])), context)
-        totals = np.zeros(4, np.float32)
+        totals = np.zeros(3)
         for tokens, hidden in zip(batches, expected, strict=True):
             both = hidden, network.hidden_states(tokens)
-            totals += np.array(sum_scores(original.embeddings, network.embeddings, both, tokens, *bounds))
-        kl, loss, original_loss, _ = (totals / (TEXTS[text.name] * 511)).tolist()
+            scores = token_scores([original.embeddings, network.embeddings], both, tokens)
+            totals += [np.asarray(each)[:, :-1].sum() for each in (scores.kl, scores.loss, scores.original_loss)]
+        kl, loss, original_loss = (totals / (TEXTS[text.name] * 511)).tolist()
         result[text.name] = {"kl": kl, "perplexity": math.exp(loss), "original": math.exp(original_loss)}
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 from launcher.lane import LaneError
@@ -20,7 +20,10 @@ _HEADER_BYTES = {"matrix": 1400, "array": 160}
 
 @dataclass(frozen=True)
 class NumberFormat:
-    """A weight is stored as an integer code, and stands for (code - zero point) * scale."""
+    """A grid. A weight is stored as an integer code, and stands for (code - zero point) * scale.
+
+    The codes are numbered as lalamo stores them, in 4 or 8 bits. A narrower grid uses only some of those numbers.
+    """
 
     bits: int = 4
     # How many neighbouring weights of a row share one scale and one zero point.
@@ -30,20 +33,83 @@ class NumberFormat:
     # Whether the matrix is rotated before it is rounded.
     hadamard: bool = False
     scale_dtype: str = "bfloat16"
+    # In place of a whole zero point, a group stores the value of code 0, in the dtype of its scale.
+    float_offset: bool = False
+    # A symmetric grid has one more level below zero than above it. A negative scale puts that level on the other side.
+    signed_scales: bool = False
+    # For a symmetric grid that is not uniform: the 2**bits multiples of the scale, ascending, from -128 to 127.
+    levels: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.float_offset if self.symmetric else self.signed_scales or self.levels:
+            raise ValueError("a symmetric grid has no offset, and no other has signed scales or a table of levels")
+        if self.levels and list(self.levels) != sorted(set(self.levels) & set(range(-128, 128)))[: self.max_code + 1]:
+            raise ValueError("the levels must ascend, within -128 to 127, and be no more than the bits can number")
 
     @property
     def max_code(self) -> int:
+        """The number of steps from the grid's lowest level to its highest."""
         return (1 << self.bits) - 1
+
+    @property
+    def stored_bits(self) -> int:
+        """The width of a code in lalamo's files."""
+        return 4 if self.bits <= 4 and not self.levels else 8
+
+    @property
+    def middle_code(self) -> int:
+        """The zero point of a symmetric grid."""
+        return 1 << (self.stored_bits - 1)
+
+    @property
+    def codes(self) -> Sequence[int]:
+        """The codes that the grid uses, ascending."""
+        if self.levels:
+            return [self.middle_code + level for level in self.levels]
+        lowest = self.middle_code - (1 << (self.bits - 1)) if self.symmetric else 0
+        return range(lowest, lowest + self.max_code + 1)
+
+    @property
+    def as_stored(self) -> "NumberFormat":
+        """All that lalamo's file says of this grid."""
+        return replace(self, bits=self.stored_bits, signed_scales=False, levels=())
+
+    @property
+    def _group_bits(self) -> int:
+        scale_bits = 32 if self.scale_dtype == "float32" else 16
+        return scale_bits + (0 if self.symmetric else scale_bits if self.float_offset else self.bits)
+
+    @property
+    def bits_per_weight(self) -> float:
+        """With the scales and zero points. The rotation's signs come from a fixed seed, and do not count."""
+        return self.bits + self._group_bits / self.group_size
+
+    def true_bytes(self, shape: Sequence[int]) -> int:
+        """What a matrix would take in lalamo's file if its codes were no wider than the grid needs."""
+        *experts, rows, columns = shape
+        # lalamo pads the rows of scales and zero points to a multiple of four.
+        groups = (rows + -rows % 4) * (columns // self.group_size)
+        bits = rows * columns * self.bits + groups * self._group_bits
+        return math.prod(experts) * bits // 8 + self.hadamard * 4 * (rows + columns)
 
     def stored_bytes(self, shape: Sequence[int], value_bytes: int) -> int:
         """With scales, zero points and rotation signs. `value_bytes` is the size of a weight that is left as it is."""
-        *experts, rows, columns = shape
-        if self.bits == UNQUANTIZED:
-            return math.prod(shape) * value_bytes
-        # lalamo pads the rows of scales and zero points to a multiple of four.
-        groups = (rows + -rows % 4) * (columns // self.group_size)
-        bits = rows * columns * self.bits + groups * (16 + (not self.symmetric) * self.bits)
-        return math.prod(experts) * bits // 8 + self.hadamard * 4 * (rows + columns)
+        return math.prod(shape) * value_bytes if self.bits == UNQUANTIZED else self.as_stored.true_bytes(shape)
+
+    def total_bits(self, shape: Sequence[int], value_bytes: int) -> float:
+        """What a matrix adds to a model's bits per weight, before that is divided by the number of weights."""
+        return math.prod(shape) * (8 * value_bytes if self.bits == UNQUANTIZED else self.bits_per_weight)
+
+
+def spare_bits(bits_per_weight: float, least_bits: float, weights: int) -> float:
+    """What matrices that take `least_bits` leave of `bits_per_weight`. Refuses a target that is too small."""
+    if least_bits > bits_per_weight * weights:
+        raise LaneError(
+            f"the smallest model with these settings takes {math.ceil(least_bits / weights * 100) / 100} bits per "
+            "weight, with its scales and zero points. Raise it.",
+            key="bits_per_weight",
+        )
+    return bits_per_weight * weights - least_bits
 
 
 def spare_bytes(size_mib: float, weight_bytes: int, matrices: int, arrays: int) -> float:

@@ -29,6 +29,7 @@ __all__ = [
     "Display",
     "Lane",
     "LaneError",
+    "Listing",
     "Metrics",
     "Origin",
     "Rehearsal",
@@ -237,6 +238,16 @@ class Scatter:
     x_label: str
 
 
+@frozen
+class Listing:
+    """A table in `launch report`, from a JSON file in the output: a list of flat objects, or such objects by name."""
+
+    title: str
+    file: str
+    # A key by which the rows are sorted.
+    largest_first: str | None = None
+
+
 @frozen_kw_only
 class Display:
     """How a lane's results are shown. A command's are shown with the defaults."""
@@ -246,6 +257,8 @@ class Display:
     # By the name given to `Context.log`. Any other curve has its name as its title.
     curves: Mapping[str, Curve] = field(default_factory=dict)
     scatters: tuple[Scatter, ...] = ()
+    # A task that did not write the file has no such table.
+    listings: tuple[Listing, ...] = ()
 
 
 @frozen_kw_only

@@ -46,12 +46,15 @@ def load_lane(name: str) -> Lane[Any]:
 @cache
 def lane_versions(name: str) -> dict[str, str]:
     """The installed version of each package that the lane declares. Refuses if one is missing."""
-    from importlib.metadata import PackageNotFoundError, version  # Kept out of start-up, as in `installed`.
+    from importlib.metadata import PackageNotFoundError, distribution, version  # Late, as in `installed`.
 
     try:
         return {package: version(package) for package in load_lane(name).packages}
     except PackageNotFoundError as error:
+        # A package that only one lane needs is in an extra of its own name.
+        extras = distribution("launch").metadata.get_all("Provides-Extra", [])
+        extra = error.name if error.name in extras else "lanes"
         raise Refusal(
             f"the lane {name} needs the package {error.name}, which is not installed. "
-            f"For the lanes that come with launch, run `{install_line('lanes')}`."
+            f"For the lanes that come with launch, run `{install_line(extra)}`."
         ) from None

@@ -12,8 +12,9 @@ from lalamo import ChatCodec
 from launcher.lane import LaneError
 
 from ..inputs.data import Data, WeightedSource, describe_data, is_dataset, weighted_sources
+from ..inputs.data_checks import holds_openings
 from ..inputs.reader import SourceReader
-from ..inputs.records import Chat, Document, PlainText, Tokens
+from ..inputs.records import Chat, Document, Opening, PlainText, Tokens
 from ..tokens.chats import ChatEncoder
 from ..tokens.reading import keep_text_whole
 from ..tokens.template import ChatRefused
@@ -71,7 +72,7 @@ class RowReader:
         self._table_rows = table_rows or codec.tokenizer.get_vocab_size()
         self._readers = [SourceReader(entry, warn, tokens) for entry in self._sources]
         self._encoder = ChatEncoder(codec, stop_ids)
-        self._window_prefix = _leading_ids(codec)
+        self._window_prefix = leading_ids(codec)
         self._chats, self._too_long = 0, 0
         # For each kind of thing that the chat template left out: in how many chats, and where first.
         self._ignored: Counter[str] = Counter()
@@ -118,9 +119,11 @@ class RowReader:
                 yield index, row
                 continue
             del streams[index]
-            if streams:
-                source = self._sources[index].source
-                self._warn(f"{source} ends after {taken[index]} sequences, so the other sources get its share.")
+            # Openings never run out, and are meant to go with other data and not to replace it.
+            if all(holds_openings(self._sources[other]) for other in streams):
+                return
+            source = self._sources[index].source
+            self._warn(f"{source} ends after {taken[index]} sequences, so the other sources get its share.")
 
     def _repeated(self, entry: WeightedSource, reader: SourceReader) -> Iterator[Row]:
         """A source's rows. If its first row is a prompt, its prompts are then used again, as each answer is new."""
@@ -153,6 +156,10 @@ class RowReader:
                 yield from self._windows(text_ids(pieces, self._codec))
             case str(text):
                 yield from self._windows(self._codec.encode_text(text))
+            case Opening(text):
+                # At least half of the row is left for the model.
+                ids = [*self._window_prefix, *self._codec.encode_text(text)][: self._tokens // 2]
+                yield Row(ids, len(ids))
             case Tokens(ids, start):
                 yield Row(ids[: self._tokens], start)
             case Chat() as chat:
@@ -199,7 +206,7 @@ class RowReader:
                 yield Row([*prefix, *window], max(1, len(prefix)))
 
 
-def _leading_ids(codec: ChatCodec) -> list[int]:
+def leading_ids(codec: ChatCodec) -> list[int]:
     """What the tokenizer puts before a text. A model trained with a BOS token predicts badly without one."""
     encoding = codec.tokenizer.encode("a")
     return list(encoding.ids[: len(list(takewhile(bool, encoding.special_tokens_mask)))])

@@ -5,6 +5,7 @@ learning rate suits every layer.
 """
 
 from functools import reduce
+from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import equinox as eqx
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt32
 
 from ..formats import ROTATION_BLOCK, NumberFormat
+from ..quant.codes import nearest_code, storable_scale, storable_zero_point
 from ..quant.grid import Rounded
 from ..quant.rotation import Signs, unrotate
 
@@ -37,6 +39,7 @@ class MasterMatrix(NamedTuple):
     """
 
     # The code minus the zero point. Changing a zero point then moves only the ends of the grid, and not the weights.
+    # With a float offset or a table of levels, it is the number of the level, counted from the lowest.
     weights: Float[Array, "*rows groups group_size"]
     # The logarithm of each scale over its starting value.
     log_gains: Float[Array, "*rows groups"]
@@ -65,6 +68,25 @@ def _dropped_bits(format: NumberFormat) -> int:
     return jnp.finfo(jnp.float32).nmant - jnp.finfo(format.scale_dtype).nmant
 
 
+def _counts_levels(format: NumberFormat) -> bool:
+    """Whether a master weight is the number of its level, because code minus zero point does not go in whole steps."""
+    return format.float_offset or bool(format.levels)
+
+
+def _level_numbers(codes: Array, format: NumberFormat) -> Array:
+    if not format.levels:
+        return codes.astype(jnp.int16)
+    return sum(((codes >= code).astype(jnp.int16) for code in format.codes[1:]), jnp.zeros_like(codes, jnp.int16))
+
+
+def _codes_of_levels(numbers: Array, format: NumberFormat) -> Array:
+    """Rounds the levels' numbers, and undoes `_level_numbers`."""
+    if not format.levels:
+        return nearest_code(numbers, format)
+    steps = ((numbers > index + 0.5) * float(high - low) for index, (low, high) in enumerate(pairwise(format.codes)))
+    return sum(steps, jnp.full_like(numbers, format.codes[0]))
+
+
 def initial_master(
     rounded: Rounded, signs: Signs, seed: Array, *, format: NumberFormat, rates: Rates
 ) -> tuple[MasterMatrix, FrozenMatrix]:
@@ -77,13 +99,17 @@ def initial_master(
 
     def spread(values: Array, rate: float, key: Array) -> Array:
         if rate == 0:
-            return values.astype(jnp.int8 if format.bits == 4 else jnp.int16)
+            return values.astype(jnp.int8 if format.bits <= 4 and not format.levels else jnp.int16)
         offsets = jax.random.uniform(key, values.shape, out_sharding=jax.typeof(values).sharding) - 0.5
         return values + _SPREAD * offsets
 
     codes, scales, zero_points = rounded
-    weights = spread(codes.astype(jnp.int16) - zero_points[..., None], rates.weights, keys[0])
-    zero_points = spread(zero_points, 0 if format.symmetric else rates.zero_points, keys[1])
+    steps = (
+        _level_numbers(codes, format) if _counts_levels(format) else codes.astype(jnp.int16) - zero_points[..., None]
+    )
+    weights = spread(steps, rates.weights, keys[0])
+    if not format.float_offset:
+        zero_points = spread(zero_points, 0 if format.symmetric else rates.zero_points, keys[1])
     noise = jax.random.bits(keys[2], scales.shape, jnp.uint32, out_sharding=jax.typeof(scales).sharding)
     frozen = FrozenMatrix(scales, noise % 2 ** _dropped_bits(format), signs, format)
     return MasterMatrix(weights, jnp.zeros_like(scales), zero_points), frozen
@@ -100,20 +126,27 @@ def storable_scales(scales: Array, frozen: FrozenMatrix) -> Array:
     Training moves most scales by less than half the gap between bfloat16 values, which rounding to nearest would undo.
     """
     bits, dropped = jax.lax.bitcast_convert_type(scales, jnp.uint32), _dropped_bits(frozen.format)
-    return jax.lax.bitcast_convert_type((bits + frozen.dither) >> dropped << dropped, jnp.float32)
+    truncated = jax.lax.bitcast_convert_type((bits + frozen.dither) >> dropped << dropped, jnp.float32)
+    # A float16 that is subnormal has fewer bits still.
+    return storable_scale(truncated, frozen.format) if frozen.format.scale_dtype == "float16" else truncated
 
 
 def round_master(master: MasterMatrix, frozen: FrozenMatrix) -> Rounded:
     """Exactly the codes, scales and zero points that would be stored, with straight-through gradients."""
     weights, log_gains, zero_points = (array.astype(jnp.float32) for array in master)
-    scales = frozen.scales * jnp.exp(log_gains)
-    zero_points = _straight_through(jnp.clip(jnp.round(zero_points), 0, frozen.format.max_code), zero_points)
-    unclipped = jnp.round(weights) + zero_points[..., None]
-    codes = jnp.clip(unclipped, 0, frozen.format.max_code)
-    # A zero point gets gradient only from the weights that are clipped at an end of the grid.
-    codes = _straight_through(codes, weights + jnp.where(codes == unclipped, zero_points[..., None], 0))
-    scales = _straight_through(storable_scales(jax.lax.stop_gradient(scales), frozen), scales)
-    return Rounded(codes, scales, zero_points)
+    format, scales = frozen.format, frozen.scales * jnp.exp(log_gains)
+    stored_scales = storable_scales(jax.lax.stop_gradient(scales), frozen)
+    if not format.symmetric:
+        zero_points = _straight_through(storable_zero_point(zero_points, stored_scales, format), zero_points)
+    if _counts_levels(format):
+        mean_step = (format.codes[-1] - format.codes[0]) / (len(format.codes) - 1)
+        codes = _straight_through(_codes_of_levels(weights, format), mean_step * weights)
+    else:
+        unclipped = jnp.round(weights) + zero_points[..., None]
+        codes = jnp.clip(unclipped, format.codes[0], format.codes[-1])
+        # A zero point gets gradient only from the weights that are clipped at an end of the grid.
+        codes = _straight_through(codes, weights + jnp.where(codes == unclipped, zero_points[..., None], 0))
+    return Rounded(codes, _straight_through(stored_scales, scales), zero_points)
 
 
 def effective_weights(master: Any, frozen: FrozenMatrix | FrozenNorm) -> Array:
@@ -137,13 +170,16 @@ def apply_update(master: Any, direction: Any, frozen: FrozenMatrix | FrozenNorm,
     weights, log_gains, zero_points = master
     # Values are clipped to just outside the grid, since one that drifted far would take as long to come back. If the
     # zero points are trained, a weight may go one step further, where it is clipped and so pulls at its zero point.
-    margin = 0.499
+    format, margin = frozen.format, 0.499
     if direction.zero_points is not None:
         zero_points = zero_points - rates.zero_points * direction.zero_points
-        zero_points = jnp.clip(zero_points, -margin, frozen.format.max_code + margin)
-        margin += 0.5
+        if not format.float_offset:
+            zero_points = jnp.clip(zero_points, -margin, format.max_code + margin)
+            margin += 0.5
     if direction.weights is not None:
-        lowest = -jnp.round(zero_points.astype(jnp.float32))[..., None]
+        lowest = (
+            0 if _counts_levels(format) else format.codes[0] - jnp.round(zero_points.astype(jnp.float32))[..., None]
+        )
         weights = weights - rates.weights * direction.weights
-        weights = jnp.clip(weights, lowest - margin, lowest + frozen.format.max_code + margin)
+        weights = jnp.clip(weights, lowest - margin, lowest + len(format.codes) - 1 + margin)
     return MasterMatrix(weights, log_gains - rates.scales * direction.log_gains, zero_points)

@@ -6,8 +6,8 @@ from pathlib import Path
 from launcher.lane import Context
 
 from ..model.layers import LayerPath, layer_name
-from ..outputs.files import UNFINISHED, save_arrays
-from ..quant.batching import load_packed
+from ..outputs.files import UNFINISHED
+from ..quant.matrix_files import load_packed, save_packed
 from ..quant.packing import Packed
 from ..runtime.checkpoint import checkpoint_interval
 from ..runtime.overlap import WriteBehind
@@ -59,4 +59,4 @@ class Refitted:
 
     def _write(self, paths: list[LayerPath]) -> None:
         for path in paths:
-            save_arrays(self._file(path), self.matrices[path]._asdict(), {"bits": str(self.starts[path].format.bits)})
+            save_packed(self._file(path), self.matrices[path], self.starts[path].format)

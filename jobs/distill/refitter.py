@@ -189,7 +189,7 @@ class Refitter:
     def _dense(self, path: LayerPath, packed: Packed) -> Array:
         (_, signs, format), slot = self._starts[path], self._slots[path].weights
         arrays = jax.tree.map(partial(put_replicated, self._networks[1].sharding), (packed, signs))
-        return dequantize(*arrays, bits=format.bits, dtype=slot.dtype, partition=slot.sharding.spec)
+        return dequantize(*arrays, format=format.as_stored, dtype=slot.dtype, partition=slot.sharding.spec)
 
     def _refit(self, halves: Sequence[_Half], done: dict[LayerPath, Packed]) -> Iterator[None]:
         """Refits the matrices that are not yet in `done`, and adds them to it. It yields after each half."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..formats import NumberFormat
 from ..quant.packing import Packed, unpack
 from ..quant.rotation import Signs, unrotate
 from ..runtime.compiled import compiled_algebra
@@ -63,12 +64,12 @@ def fit_matrix(
     return weights, factor + _MOST_DAMPING * shortfall * jnp.eye(len(gram))
 
 
-@compiled_algebra(static_argnames=("bits", "dtype", "partition"))
+@compiled_algebra(static_argnames=("format", "dtype", "partition"))
 def dequantize(
-    packed: Packed, signs: Signs, *, bits: int, dtype: np.dtype, partition: jax.P
+    packed: Packed, signs: Signs, *, format: NumberFormat, dtype: np.dtype, partition: jax.P
 ) -> Float[Array, "*experts outputs inputs"]:
     """The dense weights that a quantized matrix stands for, with the rotation undone, sharded by `partition`."""
-    values = unpack(packed, bits).values()
+    values = unpack(packed, format).values()
     with jax.default_matmul_precision("highest"):
         weights = unrotate(values.reshape(*values.shape[:-2], -1), signs).astype(dtype)
     return cast(Array, jax.sharding.reshard(weights, jax.typeof(weights).sharding.update(spec=partition)))

@@ -9,12 +9,13 @@ import numpy as np
 from lalamo import LanguageModel
 from lalamo.modules.normalization import Normalization
 from lalamo.utils.surgery import map_nodes_of_type_with_path
+from numpy.typing import DTypeLike
 
 from ..formats import NumberFormat
 from ..model.layers import LayerPath, linear_layers
 from ..model.lazy import LazyArray
 from ..model.storage import PendingMatrices
-from ..quant.grid import Rounded
+from ..quant.grid import Rounded, zero_point_dtype
 from ..quant.packing import Packed, pack, packed_to_lalamo, unpack
 from ..runtime.mesh import on_host, put_replicated
 from .starts import Starts
@@ -38,12 +39,14 @@ def _map_matrices(function: Callable[[Any, NumberFormat], object], snapshot: Sna
 
 
 def _unpacked_on_demand(packed: Packed, format: NumberFormat) -> Rounded:
-    def field(index: int, shape: tuple[int, ...], dtype: type) -> Any:
-        return LazyArray(shape, np.dtype(dtype), lambda: iter([np.asarray(unpack(packed, format.bits)[index])]))
+    def field(index: int, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        return LazyArray(shape, np.dtype(dtype), lambda: iter([np.asarray(unpack(packed, format)[index])]))
 
     groups = packed.scales.shape
     return Rounded(
-        field(0, (*groups, format.group_size), np.uint8), field(1, groups, np.float32), field(2, groups, np.uint8)
+        field(0, (*groups, format.group_size), np.uint8),
+        field(1, groups, np.float32),
+        field(2, groups, zero_point_dtype(format)),
     )
 
 

@@ -24,6 +24,7 @@ from .master_weights import FrozenNorm, Rates
 from .snapshots import Snapshot
 from .starts import Start, Starts
 from .updates import Arrays, Batch, BlockState, FrozenParts, PlacedMatrix, add_gradients, with_arrays
+from .validation import Validation
 
 
 def batch_samples(update: int, batch_size: int, samples: int, seed: int) -> np.ndarray:
@@ -130,9 +131,9 @@ class Trainer:
                 finite.append(were_finite)
         return float(sum(to_host(losses))) if all(to_host(finite)) else math.nan
 
-    def validate(self, dataset: Dataset, samples: range) -> float:
-        """The mean KL over these rows, of the model exactly as it would be saved."""
-        student, count = self._student(), 0
+    def validate(self, dataset: Dataset, samples: range) -> Validation:
+        """The KL on these rows, of the model exactly as it would be saved."""
+        student, counts = self._student(), []
         losses: list[jax.Array] = []
         for rows in self._microbatches(samples):
             sequences = dataset.sequences(rows)
@@ -141,8 +142,10 @@ class Trainer:
             # The host stays one microbatch ahead of the devices, and no further.
             wait_for(losses[-1:])
             losses.append(updates.validation_loss(student.embeddings, hidden, batch))
-            count += int((sequences.lengths - 1).sum())
-        return sum(map(float, to_host(losses))) / count
+            counts.append(sequences.lengths - 1)
+        # Only the last microbatch has rows of padding.
+        sums = np.concatenate(to_host(losses), dtype=np.float64)[: len(samples)]
+        return Validation(sums, np.concatenate(counts))
 
     def snapshot(self) -> Snapshot:
         """The weights as they are now, on the host."""

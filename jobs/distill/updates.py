@@ -96,7 +96,7 @@ def initial_state(
         if isinstance(start, FrozenNorm):
             masters[path], parts[path] = jnp.zeros_like(start.scales), start
         else:
-            rounded, format = unpack(start.packed, start.format.bits), start.format
+            rounded, format = unpack(start.packed, start.format), start.format
             masters[path], parts[path] = initial_master(rounded, start.signs, start.seed, format=format, rates=rates)
     return BlockState(masters, _ADAM.init(eqx.filter(masters, eqx.is_inexact_array))), parts
 
@@ -130,9 +130,10 @@ def _summed_kl(embeddings: Decoder, hidden: Array, targets: Targets, counted: Ar
 
 
 @compiled()
-def validation_loss(embeddings: Decoder, hidden: Array, batch: Batch) -> Float[Array, ""]:
+def validation_loss(embeddings: Decoder, hidden: Array, batch: Batch) -> Float[Array, " batch"]:
+    """Each row's summed KL."""
     counted = forward.has_next_token(batch.tokens, batch.lengths)
-    return forward.map_chunks(lambda *chunk: _summed_kl(embeddings, *chunk)[1], hidden, batch.targets, counted).sum()
+    return forward.map_chunks(lambda *chunk: _summed_kl(embeddings, *chunk)[1], hidden, batch.targets, counted).sum(1)
 
 
 @compiled()

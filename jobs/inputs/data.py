@@ -28,7 +28,8 @@ type Data = Source | tuple[Source | WeightedSource, ...]
 
 DATA_HELP = (
     "a text, JSON, CSV, Parquet or Arrow file, a folder, a glob, `hf://datasets/owner/name`, a `qad.dataset` output, "
-    "`builtin:prompts`, `builtin:starter`, `builtin:heldout`, or a list of those or of "
+    "`builtin:prompts`, `builtin:starter`, `builtin:openings`, `builtin:heldout`, `builtin:heldout_long`, "
+    "or a list of those or of "
     "`{source, weight, column, format, shuffle, seed, on_bad_row}`"
 )
 DATASET_RECORD = "dataset.json"

@@ -12,13 +12,16 @@ from .file_kinds import is_plain_text
 from .folders import glob_matches, select_files
 from .hub_data import is_hub_data, pin_hub_data
 from .reader import SourceReader
-from .records import Chat, PlainText, Record
+from .records import Opening, PlainText, Record, is_prompt
 from .text import is_compressed
 
 # Planning reads no more of a source than about this many rows.
 CHECKED_ROWS = 1000
 
-_BUILTIN = {f"builtin:{name}": Path(__file__).with_name(f"{name}.jsonl") for name in ("prompts", "starter", "heldout")}
+_BUILTIN = {
+    f"builtin:{name}": Path(__file__).with_name(f"{name}.jsonl")
+    for name in ("prompts", "starter", "openings", "heldout", "heldout_long")
+}
 # A rough length of a row of plain text, for judging how far into a source a lane will read.
 _ROW_CHARACTERS = 1024
 
@@ -53,12 +56,25 @@ def may_have_prompts(data: Data) -> bool:
         files = (replace(entry, source=path, files=(), on_bad_row="skip") for path in paths)
         records = (record for file in files for record in first_records(file, CHECKED_ROWS))
         try:
-            return any(isinstance(record, Chat) and not record.is_answered for record in records)
+            return any(map(is_prompt, records))
         except LaneError:
             # The lane reports a damaged file if it reads that far.
             return True
 
     return any(map(has_prompts, weighted_sources(data)))
+
+
+def starts_with_prompts(data: Data, samples: int) -> bool:
+    """Whether the first rows of the local sources show that the model would have to answer prompts."""
+    entries = weighted_sources(data)
+    rows = samples if len(entries) == 1 else 1
+    in_order = (entry for entry in entries if is_local(entry) and not entry.shuffle)
+    return any(is_prompt(record) for entry in in_order for record in first_records(entry, rows))
+
+
+def holds_openings(entry: WeightedSource) -> bool:
+    """Whether a local source's first row is a text for the model to continue."""
+    return is_local(entry) and isinstance(next(first_records(entry, 1), None), Opening)
 
 
 def check_amount(data: Data, samples: int, tokens: int) -> None:

@@ -7,11 +7,20 @@ from contextlib import suppress
 from typing import Any
 
 from .messages import USUAL_KEYS, from_json, parse_message, parse_tools
-from .records import BadRow, Chat, Message, Record
+from .records import BadRow, Chat, Message, Opening, Record
 from .token_rows import TOKEN_KEYS, parse_tokens
 
 # Each of these makes a form. If a row has several, the first is read.
-CONTENT_KEYS = ("messages", "text", "prompt", "conversations", "conversation", "instruction", "input_ids")
+CONTENT_KEYS = (
+    "messages",
+    "text",
+    "prompt",
+    "conversations",
+    "conversation",
+    "instruction",
+    "input_ids",
+    "text_to_continue",
+)
 _CHAT_KEYS = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
 KNOWN_KEYS = (*CONTENT_KEYS, *_CHAT_KEYS, *TOKEN_KEYS, "completion", "input", "context", "output", "response")
 
@@ -77,6 +86,8 @@ class RowParser:
         match form:
             case "text":
                 return _string(rest.pop("text"), self._column or "text")
+            case "text_to_continue":
+                return Opening(_string(rest.pop(form), form))
             case "input_ids":
                 return parse_tokens(lambda key: rest.pop(key, None), self.notes)
             case "prompt":

@@ -1,4 +1,4 @@
-"""What a data source yields, whatever its file format: texts, chats and rows of token ids."""
+"""What a data source yields, whatever its file format: texts, chats, openings and rows of token ids."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -31,7 +31,19 @@ class Tokens:
     start: int = 1
 
 
-type Record = str | Chat | Tokens
+@dataclass(frozen=True)
+class Opening:
+    """The start of a plain text, which the model continues with no chat template."""
+
+    text: str
+
+
+type Record = str | Chat | Tokens | Opening
+
+
+def is_prompt(record: Record) -> bool:
+    """Whether the model has to write the rest of it."""
+    return isinstance(record, Opening) or (isinstance(record, Chat) and not record.is_answered)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from .decoding import LAST_SAMPLED, STEPS, Decoded, Slots, slot_bytes
 from .forward import Network
 from .targets import Targets, teacher_targets, top_k_targets
 
-__all__ = ["Answer", "Prompt", "Rollouts", "Sampling", "Targets", "teacher_targets", "top_k_targets"]
+__all__ = ["GREEDY", "Answer", "Prompt", "Rollouts", "Sampling", "Targets", "teacher_targets", "top_k_targets"]
 
 # One pass over prompts fills up to one slot in this many.
 _SLOTS_PER_PREFILL_ROW = 8
@@ -31,6 +31,9 @@ class Sampling(NamedTuple):
     top_k: int
     temperature: float
     seed: int
+
+
+GREEDY = Sampling(top_k=1, temperature=0.0, seed=0)
 
 
 class Prompt(NamedTuple):

@@ -26,6 +26,7 @@ from ..downloads import download_config, download_model
 from ..inputs.checkpoints import SINGLE_FILE, weight_files
 from ..inputs.models import ModelSource, hub_repo, is_lalamo_folder, model_folder, original_model, read_config
 from ..inputs.shapes import value_bytes
+from ..outputs.grids import Grids, read_grids, write_grids
 from ..outputs.model_card import write_model_card
 from ..outputs.provenance import read_provenance, read_seen, write_provenance, write_seen
 from ..runtime.compiled import placeholder_array, size_bytes
@@ -66,6 +67,10 @@ def size_mib(source: ModelSource) -> float:
     return sum((folder / name).stat().st_size for name in weight_files(folder)) / 2**20
 
 
+def model_grids(source: ModelSource) -> Grids:
+    return read_grids(_folder(source))
+
+
 def _folder(source: ModelSource) -> Path:
     return model_folder(source) if isinstance(source, Path) else download_model(source)
 
@@ -87,6 +92,7 @@ def publish_model(
     settings: object,
     *sources: ModelSource | None,
     pending: PendingMatrices = MappingProxyType({}),
+    grids: Grids = MappingProxyType({}),
 ) -> Path:
     """Saves `model/` with its card. It inherits the provenance and the seen text of the folders among `sources`.
 
@@ -94,6 +100,7 @@ def publish_model(
     """
     folder = output / "model"
     save_model(model, folder, pending)
+    write_grids(folder, grids)
     folders = [model_folder(source) for source in sources if isinstance(source, Path)]
     write_provenance(folder, lane, settings, sources=folders)
     write_model_card(folder, read_provenance(folder) or {})

@@ -1,9 +1,11 @@
-"""Comparing a model with its original over the full vocabulary."""
+"""Scoring a model on text, alone or against its original over the full vocabulary."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -25,40 +27,46 @@ from .sequences import Sequences
 
 
 class Scores(NamedTuple):
-    """KL(original || candidate), each model's cross-entropy, and how often they prefer the same token."""
+    """A value of each kind for each token that is predicted. The last three are None if there is no original."""
 
-    kl: Float[Array, "..."]
-    loss: Float[Array, "..."]
-    original_loss: Float[Array, "..."]
-    agreement: Float[Array, "..."]
+    # The cross-entropy, and whether the token was the model's first choice.
+    loss: Any
+    is_first_choice: Any
+    # KL(original || model), the original's cross-entropy, and whether the two have the same first choice.
+    kl: Any = None
+    original_loss: Any = None
+    agreement: Any = None
 
 
 def compare(
-    original: Network, model: Network, batches: Sequence[Sequences], rows: int, width: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The sums of the `Scores` of some batches, each padded to `rows` rows and cut to `width` tokens.
+    original: Network | None, model: Network, batches: Sequence[Sequences], rows: int, width: int
+) -> tuple[list[Scores], np.ndarray]:
+    """The `Scores` of each row of some batches, from its start. A batch is padded to `rows` and cut to `width` tokens.
 
     If the two models have the same depth and width, it also returns the summed hidden-state error after the embedding
     and after each block. All the batches go through a block before the next, so a streamed block is copied once.
     """
     placed = [
-        [put_batch(original.sharding, array, rows) for array in (batch.tokens[:, :width], batch.lengths, batch.starts)]
+        [put_batch(model.sharding, array, rows) for array in (batch.tokens[:, :width], batch.lengths, batch.starts)]
         for batch in batches
     ]
-    networks, layer_errors = (original, model), []
+    networks, layer_errors = [model] if original is None else [original, model], []
     passes = [_hidden_states(network, [tokens for tokens, _, _ in placed]) for network in networks]
-    if len({(len(each.blocks), each.embeddings.embedding.model_dim) for each in networks}) > 1:
+    if original is None or len({(len(each.blocks), each.embeddings.embedding.model_dim) for each in networks}) > 1:
         hidden = [deque(states, maxlen=1)[0] for states in passes]
     else:
         for hidden in map(list, zip(*passes, strict=True)):
             pairs = zip(*hidden, placed, strict=True)
             layer_errors.append([hidden_state_error(ours, theirs, *batch[1:]) for ours, theirs, batch in pairs])
-    scores = [
-        sum_scores(original.embeddings, model.embeddings, [ours, theirs], *batch)
-        for ours, theirs, batch in zip(*hidden, placed, strict=True)
-    ]
+    embeddings = [network.embeddings for network in networks]
+    scores = [token_scores(embeddings, states, batch[0]) for *states, batch in zip(*hidden, placed, strict=True)]
     scores, layer_errors = to_host((scores, layer_errors))
-    return np.sum(scores, 0, np.float64), np.array([np.sum(each, dtype=np.float64) for each in layer_errors])
+    by_row = [
+        jax.tree.map(itemgetter((row, slice(start - 1, length - 1))), of_batch)
+        for batch, of_batch in zip(batches, scores, strict=True)
+        for row, (start, length) in enumerate(zip(batch.starts, batch.lengths, strict=True))
+    ]
+    return by_row, np.array([np.sum(each, dtype=np.float64) for each in layer_errors])
 
 
 def _hidden_states(network: Network, batches: Sequence[Array]) -> Iterator[list[Array]]:
@@ -91,22 +99,20 @@ def hidden_state_error(original: Array, candidate: Array, lengths: Array, starts
 
 
 @compiled()
-def sum_scores(
-    original: Decoder, candidate: Decoder, hidden: Sequence[Array], tokens: Array, lengths: Array, starts: Array
-) -> Scores:
-    """The scores summed over a batch, from the final `hidden` states of the original and of the candidate.
+def token_scores(embeddings: Sequence[Decoder], hidden: Sequence[Array], tokens: Array) -> Scores:
+    """The scores at every position of a batch, from final hidden states. The original's come first, if there is one."""
 
-    Positions that predict a token of the prompt are left out.
-    """
-
-    def score_chunk(original_hidden: Array, candidate_hidden: Array, next_ids: Array) -> Scores:
-        expected, actual = log_probabilities(original, original_hidden), log_probabilities(candidate, candidate_hidden)
-        return Scores(
+    def score_chunk(states: Sequence[Array], next_ids: Array) -> Scores:
+        *others, actual = map(log_probabilities, embeddings, states)
+        choice = actual.argmax(-1)
+        scores = Scores(-gather_tokens(actual, next_ids[..., None])[..., 0], choice == next_ids)
+        if not others:
+            return scores
+        (expected,) = others
+        return scores._replace(
             kl=(jnp.exp(expected) * (expected - actual)).sum(-1),
-            loss=-gather_tokens(actual, next_ids[..., None])[..., 0],
             original_loss=-gather_tokens(expected, next_ids[..., None])[..., 0],
-            agreement=(expected.argmax(-1) == actual.argmax(-1)).astype(jnp.float32),
+            agreement=expected.argmax(-1) == choice,
         )
 
-    scores = map_chunks(score_chunk, *hidden, jnp.pad(tokens[:, 1:], ((0, 0), (0, 1))))
-    return Scores(*(jnp.where(_is_scored(tokens, lengths, starts), values, 0).sum() for values in scores))
+    return map_chunks(score_chunk, hidden, jnp.pad(tokens[:, 1:], ((0, 0), (0, 1))))

@@ -18,13 +18,12 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
-from safetensors import safe_open
 
 from launcher.lane import Context, phase
 
 from ..formats import NumberFormat
 from ..model.layers import AnyMatrix, LayerPath, Matrices, layer_name, layout_of, stored_weights
-from ..outputs.files import UNFINISHED, save_arrays
+from ..outputs.files import UNFINISHED
 from ..runtime.compiled import current_rehearsal, placeholder_array
 from ..runtime.mesh import is_cpu, local_devices, on_device, put, to_host
 from ..runtime.overlap import WriteBehind
@@ -32,7 +31,8 @@ from ..sketch.blocks import block_count
 from ..sketch.fisher import Factors
 from ..sketch.store import TIED_TABLE, Sketch, outline_of
 from .grid import Rounded
-from .packing import Packed, pack, pack_on_device, packed_to_lalamo, rotation_signs, unpack
+from .matrix_files import load_packed, load_prediction, save_packed
+from .packing import Packed, pack_on_device, packed_to_lalamo, rotation_signs
 from .quantizer import Matrix, Method, round_on_device, working_bytes
 from .quantizer import require_finite as require_finite
 from .rotation import Signs
@@ -72,6 +72,8 @@ class _Kind(NamedTuple):
 
 # One matrix to round: a layer, with the index of an expert if the layer has experts.
 type _Member = tuple[LayerPath, tuple[int, ...]]
+# A rounded matrix, with the KL that it is predicted to add to a sequence if it had factors.
+type _Result = tuple[Packed, float | None]
 
 
 def batch_size_for(matrices: int, matrix_bytes: int, limit: int | None = None, memory_bytes: int | None = None) -> int:
@@ -87,33 +89,6 @@ def batch_size_for(matrices: int, matrix_bytes: int, limit: int | None = None, m
     room = memory_bytes // 2 if memory_bytes else _CPU_BATCH_BYTES
     limit = limit or max(1, room // matrix_bytes)
     return math.ceil(matrices / max(math.ceil(matrices / limit), len(devices)))
-
-
-def save_rounded(file: Path, rounded: Rounded, format: NumberFormat) -> None:
-    """Saves a matrix that is on the host or on the current mesh's device, packed."""
-    is_on_host = isinstance(rounded.codes, np.ndarray)
-    _save_packed(file, pack(rounded, format) if is_on_host else to_host(pack_on_device(rounded, format=format)), format)
-
-
-def _save_packed(file: Path, packed: Packed, format: NumberFormat) -> None:
-    save_arrays(file, packed._asdict(), {"bits": str(format.bits)})
-
-
-def _read(file: Path) -> tuple[dict[str, np.ndarray], int | None]:
-    """A saved matrix's arrays, and its bits if it is packed. The first release saved a `Rounded` as it is."""
-    with safe_open(file, "numpy") as opened:
-        bits = (opened.metadata() or {}).get("bits")
-        return {name: opened.get_tensor(name) for name in opened.keys()}, bits and int(bits)  # noqa: SIM118
-
-
-def load_rounded(file: Path) -> Rounded:
-    arrays, bits = _read(file)
-    return unpack(Packed(**arrays), bits) if bits else Rounded._make(arrays[name] for name in Rounded._fields)
-
-
-def load_packed(file: Path, format: NumberFormat) -> Packed:
-    arrays, bits = _read(file)
-    return Packed(**arrays) if bits else pack(Rounded._make(arrays[name] for name in Rounded._fields), format)
 
 
 def stack_experts[Arrays: (Rounded, Packed)](parts: Sequence[Arrays], experts: Sequence[int]) -> Arrays:
@@ -190,7 +165,9 @@ class Rounder:
             batches += [(kind, members[first : first + size]) for first in range(0, len(members), size)]
         return batches
 
-    def _round_batch(self, kind: _Kind, members: Sequence[_Member], sketch: Sketch, device: jax.Device) -> list[Packed]:
+    def _round_batch(
+        self, kind: _Kind, members: Sequence[_Member], sketch: Sketch, device: jax.Device
+    ) -> list[_Result]:
         """Rounds on `device`, and returns host arrays."""
         method, signs = self._method, kind.signs
         if members[0][0] == TIED_TABLE:
@@ -207,9 +184,13 @@ class Rounder:
             return Matrix(layer_name(path), *arrays)
 
         with on_device(device) as sharding:
-            batch = _OnDemand(read, members)
-            results = round_on_device(batch, self._sizes[kind], signs, kind.format, method, self._context.warn)
-            return to_host([pack_on_device(rounded, format=kind.format) for rounded in results])
+            batch, predictions = _OnDemand(read, members), list[jax.Array]()
+            # The head's factor has no gradients in it, and so predicts nothing.
+            predict = None if kind.is_embedding else predictions.append
+            results = round_on_device(batch, self._sizes[kind], signs, kind.format, method, self._context.warn, predict)
+            packed = to_host([pack_on_device(rounded, format=kind.format) for rounded in results])
+            divergences = to_host(predictions[0]).tolist() if predictions else [None] * len(packed)
+            return list(zip(packed, divergences, strict=False))
 
     def round(self, paths: Iterable[LayerPath], sketch: Sketch, on_batch: Callable[[int], None]) -> None:
         """Rounds and saves those of `paths` that have a format, to nearest if the sketch does not cover them.
@@ -252,9 +233,14 @@ class Rounder:
             for weights in ended:
                 on_batch(weights)
 
-    def _save(self, kind: _Kind, members: Sequence[_Member], results: Sequence[Packed]) -> None:
-        for member, packed in zip(members, results, strict=True):
-            _save_packed(self._file(member), packed, kind.format)
+    def _save(self, kind: _Kind, members: Sequence[_Member], results: Sequence[_Result]) -> None:
+        for member, (packed, divergence) in zip(members, results, strict=True):
+            save_packed(self._file(member), packed, kind.format, divergence)
+
+    def prediction(self, path: LayerPath) -> float | None:
+        """The KL that a finished matrix is predicted to add to one sequence. None if it was rounded to nearest."""
+        parts = [each for member in self._members(path) if (each := load_prediction(self._file(member))) is not None]
+        return sum(parts) if parts else None
 
     def flops(self, sketch: Sketch) -> float:
         kinds = ((path, self._kind(path, sketch.get(path))) for path in self._formats)

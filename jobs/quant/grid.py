@@ -8,24 +8,20 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from ..formats import NumberFormat
+from .codes import nearest_code, storable_scale, storable_zero_point
 from .grid_kernel import WIDEST_GROUP, kernel_pass
 
 # The candidate grids are narrower than the min-max grid by between these numbers of quantization steps, and are shifted
-# by up to _SHIFT steps.
+# by up to _SHIFT steps. Below 4 bits a step is so much of the grid that the numbers shrink, by this power of its steps.
 _NARROWING = (-1.5, 3.5)
+_NARROWING_POWER = 0.7
 _SHIFT = 0.25
-_SMALLEST_SCALE = 1e-20
-
-
-def _storable(scales: Array, format: NumberFormat) -> Array:
-    """Rounds float32 scales to the stored precision, so that codes are chosen against the scales really used."""
-    # XLA may optimize away a cast to the stored dtype and back.
-    stored = jnp.finfo(format.scale_dtype)
-    return jax.lax.reduce_precision(jnp.maximum(scales, _SMALLEST_SCALE), stored.nexp, stored.nmant)
+# With signed scales, one candidate in this many has the other sign than the min-max grid.
+_CANDIDATES_PER_FLIP = 3
 
 
 class Rounded(NamedTuple):
-    """A quantized matrix before packing. Codes and zero points are whole numbers, whatever their dtype.
+    """A quantized matrix before packing. Codes are whole, and so are zero points unless there is a float offset.
 
     It holds JAX arrays, or numpy arrays once it is on the host. The field names are keys in stored checkpoints.
     """
@@ -38,34 +34,54 @@ class Rounded(NamedTuple):
         """The weights that the codes stand for."""
         return (self.codes.astype(self.scales.dtype) - self.zero_points[..., None]) * self.scales[..., None]
 
-    def stored(self) -> "Rounded":
-        """The same, with codes and zero points as bytes."""
-        return Rounded(self.codes.astype(jnp.uint8), self.scales, self.zero_points.astype(jnp.uint8))
+    def stored(self, format: NumberFormat) -> "Rounded":
+        """The same, with codes and whole zero points as bytes."""
+        return Rounded(self.codes.astype(jnp.uint8), self.scales, self.zero_points.astype(zero_point_dtype(format)))
+
+
+def zero_point_dtype(format: NumberFormat) -> np.dtype:
+    return np.dtype(np.float32 if format.float_offset else np.uint8)
 
 
 def round_groups(groups: Float[Array, "*rows groups group_size"], format: NumberFormat) -> Rounded:
-    """Rounds to nearest on lalamo's min-max grid, widened to include zero so that the zero point is a valid code."""
+    """Rounds to nearest on lalamo's min-max grid, widened to include zero so that the zero point is a valid code.
+
+    With signed scales, the weight that is furthest from zero gets the lowest level, as in llama.cpp.
+    """
     low, high = jnp.minimum(groups.min(-1), 0), jnp.maximum(groups.max(-1), 0)
     if format.symmetric:
-        scales = _storable(jnp.maximum(high, -low) / (format.max_code // 2), format)
-        zero_points = jnp.full_like(scales, format.max_code // 2 + 1)
+        lowest, highest = format.codes[0] - format.middle_code, format.codes[-1] - format.middle_code
+        furthest = jnp.where(high > -low, high, low)
+        scales = furthest / lowest if format.signed_scales else jnp.maximum(high, -low) / highest
+        scales = storable_scale(scales, format)
+        zero_points = jnp.full_like(scales, format.middle_code)
     else:
-        scales = _storable((high - low) / format.max_code, format)
-        zero_points = jnp.clip(jnp.round(-low / scales), 0, format.max_code)
-    codes = jnp.clip(jnp.round(groups / scales[..., None] + zero_points[..., None]), 0, format.max_code)
-    return Rounded(codes, scales, zero_points)
+        scales = storable_scale((high - low) / format.max_code, format)
+        zero_points = storable_zero_point(-low / scales, scales, format)
+    return Rounded(nearest_code(groups / scales[..., None] + zero_points[..., None], format), scales, zero_points)
 
 
 def _candidate_grids(groups: Float[Array, "*rows group_size"], format: NumberFormat, count: int) -> tuple[Array, Array]:
     """`count` scales and zero points for each group, along a new last axis. The first pair is the min-max grid."""
-    nearest = round_groups(groups, format)
+    nearest, numbers = round_groups(groups, format), np.arange(count)
     narrowing = np.concatenate([[0], np.linspace(*_NARROWING, count + 1)[1:-1]]).astype(np.float32)
+    factors = 1 - narrowing * min(1.0, (format.max_code / 15) ** _NARROWING_POWER) / format.max_code
+    if format.signed_scales:
+        factors[_CANDIDATES_PER_FLIP - 1 :: _CANDIDATES_PER_FLIP] *= -1
+    scales = storable_scale(nearest.scales[..., None] * factors, format)
     # Multiples of the golden ratio spread evenly over the shifts, whatever the count.
-    shifts = (_SHIFT * (2 * (np.arange(count) * 0.618034 % 1) - 1)).astype(np.float32)
-    scales = _storable(nearest.scales[..., None] * (1 - narrowing / format.max_code), format)
+    shifts = (_SHIFT * (2 * (numbers * 0.618034 % 1) - 1)).astype(np.float32)
     middle = (jnp.minimum(groups.min(-1), 0) + jnp.maximum(groups.max(-1), 0))[..., None] / 2
-    moved = jnp.clip(jnp.round(format.max_code / 2 - middle / scales + shifts), 0, format.max_code)
-    return scales, jnp.where((np.arange(count) == 0) | format.symmetric, nearest.zero_points[..., None], moved)
+    moved = storable_zero_point(format.max_code / 2 - middle / scales + shifts, scales, format)
+    return scales, jnp.where((numbers == 0) | format.symmetric, nearest.zero_points[..., None], moved)
+
+
+def least_squared_errors(groups: Float[Array, "*rows group_size"], format: NumberFormat, count: int) -> Array:
+    """Each group's summed squared error when it is rounded to nearest on the best of `count` candidate grids."""
+    scales, zero_points = (array[..., None] for array in _candidate_grids(groups, format, count))
+    weights = groups[..., None, :]
+    values = (nearest_code(weights / scales + zero_points, format) - zero_points) * scales
+    return jnp.square(weights - values).sum(-1).min(-1)
 
 
 def round_groups_in_metric(
@@ -82,13 +98,15 @@ def round_groups_in_metric(
     """
     scales, zero_points = _candidate_grids(groups, format, count)
     run_pass = kernel_pass if kernels == "pallas" and format.group_size <= WIDEST_GROUP else looped_pass
-    codes, cost = run_pass(groups, lower, scales, zero_points, format.max_code)
+    codes, cost = run_pass(groups, lower, scales, zero_points, format)
     best = jnp.arange(count) == cost.argmin(-1)[..., None]
     codes, scales, zero_points = (jnp.where(best, array, 0).sum(-1) for array in (codes, scales, zero_points))
     return Rounded(jnp.moveaxis(codes, 0, -1), scales, zero_points)
 
 
-def looped_pass(groups: Array, lower: Array, scales: Array, zero_points: Array, max_code: int) -> tuple[Array, Array]:
+def looped_pass(
+    groups: Array, lower: Array, scales: Array, zero_points: Array, format: NumberFormat
+) -> tuple[Array, Array]:
     """Rounds each group from its last weight to its first, on every candidate grid. Returns the codes and costs."""
     inverse, size = 1 / scales, groups.shape[-1]
     pivots = jnp.diagonal(lower, axis1=-2, axis2=-1)
@@ -100,7 +118,7 @@ def looped_pass(groups: Array, lower: Array, scales: Array, zero_points: Array, 
     def round_column(state: tuple[Array, Array], column: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         (fed_back, cost), (index, weight, spread, pivot) = state, column
         target = weight + fed_back[index]
-        codes = jnp.clip(jnp.round(target * inverse + zero_points), 0, max_code)
+        codes = nearest_code(target * inverse + zero_points, format)
         values = (codes - zero_points) * scales
         return (fed_back + (weight - values) * spread, cost + jnp.square((target - values) * pivot)), codes
 

@@ -12,6 +12,9 @@ from jax.experimental import pallas
 from jax.experimental.pallas import mosaic_gpu
 from jaxtyping import Array, Float
 
+from ..formats import NumberFormat
+from .codes import nearest_code
+
 # The kernel is unrolled, so its length grows with the square of the group.
 WIDEST_GROUP = 32
 
@@ -19,9 +22,9 @@ _THREADS = 128
 
 
 def unrolled_pass(
-    weight: Callable[[int], Array], lower: Callable[..., Array], scale: Array, zero_point: Array, size: int, top: int
+    weight: Callable[[int], Array], lower: Callable[..., Array], scale: Array, zero_point: Array, format: NumberFormat
 ) -> tuple[list[Array], Array | float]:
-    """The codes and the cost of one group on one grid. `top` is the largest code.
+    """The codes and the cost of one group on one grid.
 
     `weight(i)` reads a weight. `lower(i, j)` reads the Cholesky factor, in which each entry below the diagonal has been
     divided by its column's pivot.
@@ -30,11 +33,11 @@ def unrolled_pass(
     cost: Array | float = 0.0
     errors: dict[int, Array] = {}
     codes: list[Array] = []
-    for column in reversed(range(size)):
+    for column in reversed(range(format.group_size)):
         target = original = weight(column)
         for later, error in errors.items():
             target = target + error * lower(later, column)
-        code = jnp.minimum(jnp.maximum(jnp.round(target * inverse + zero_point), 0.0), float(top))
+        code = nearest_code(target * inverse + zero_point, format)
         value = (code - zero_point) * scale
         errors[column], residual = original - value, (target - value) * lower(column, column)
         cost += residual * residual
@@ -42,7 +45,7 @@ def unrolled_pass(
     return codes, cost
 
 
-def _launch(top: int, weights: Array, lower: Array, scales: Array, zero_points: Array) -> Any:
+def _launch(format: NumberFormat, weights: Array, lower: Array, scales: Array, zero_points: Array) -> Any:
     """Runs the kernel. Groups lie along the last axis of every array, so neighbouring threads read adjacent memory."""
     (size, rows), count = weights.shape, len(scales)
 
@@ -54,7 +57,7 @@ def _launch(top: int, weights: Array, lower: Array, scales: Array, zero_points: 
             return mosaic_gpu.load(array.at[*index, my_rows], layout=layout, optimized=False)
 
         inputs = partial(load, weights), partial(load, lower), load(scales, grid), load(zero_points, grid)
-        row_codes, costs[grid, my_rows] = unrolled_pass(*inputs, size, top)
+        row_codes, costs[grid, my_rows] = unrolled_pass(*inputs, format)
         for column, code in enumerate(row_codes):
             codes[column, grid, my_rows] = code
 
@@ -68,7 +71,7 @@ def _launch(top: int, weights: Array, lower: Array, scales: Array, zero_points: 
 
 
 @cache
-def _for_any_rows(top: int) -> Callable[..., tuple[Array, Array]]:
+def _for_any_rows(format: NumberFormat) -> Callable[..., tuple[Array, Array]]:
     """The kernel for any leading axes, which it flattens and pads to whole blocks of threads.
 
     Under `vmap` the new axis is flattened with the others, since one tile has too few groups to fill a block.
@@ -82,7 +85,7 @@ def _for_any_rows(top: int) -> Callable[..., tuple[Array, Array]]:
             flat = jnp.moveaxis(array.reshape(count, *array.shape[len(shape) :]), 0, -1)
             return jnp.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, -count % _THREADS)], constant_values=1)
 
-        results = _launch(top, *map(rows_last, (groups, lower, scales, zero_points)))
+        results = _launch(format, *map(rows_last, (groups, lower, scales, zero_points)))
         codes, costs = (jnp.moveaxis(each[..., :count], -1, 0).reshape(*shape, *each.shape[:-1]) for each in results)
         return codes, costs
 
@@ -100,12 +103,12 @@ def kernel_pass(
     lower: Float[Array, "*rows group_size group_size"],
     scales: Float[Array, "*rows grids"],
     zero_points: Float[Array, "*rows grids"],
-    top: int,
+    format: NumberFormat,
 ) -> tuple[Float[Array, "group_size *rows grids"], Float[Array, "*rows grids"]]:
     """Takes and returns the same as `grid.looped_pass`."""
     size, pivots = groups.shape[-1], jnp.diagonal(lower, axis1=-2, axis2=-1)
     lower = jnp.broadcast_to(
         jnp.where(jnp.eye(size, dtype=bool), lower, lower / pivots[..., None, :]), (*groups.shape, size)
     )
-    codes, costs = _for_any_rows(top)(groups, lower, scales, zero_points)
+    codes, costs = _for_any_rows(format)(groups, lower, scales, zero_points)
     return jnp.moveaxis(codes, -2, 0), costs

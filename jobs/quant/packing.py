@@ -3,21 +3,23 @@
 import json
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float, Shaped, UInt8
 from lalamo.compressed.hybrid import HybridMatrix, HybridSpec, IncoherenceProcessingMode, IncoherenceSigns
 from lalamo.compressed.int import IntMatrixForInference, IntSpec
+from lalamo.compressed.mlx import MLXMatrixForInference, MLXSpec
 from lalamo.weight_matrix import Layout
 from safetensors import safe_open
 
 from ..formats import ROTATION_BLOCK, NumberFormat
 from ..inputs.models import is_lalamo_folder
-from ..model.layers import AnyMatrix, LayerPath, Matrices
-from ..runtime.compiled import compiled, placeholder_array
+from ..model.layers import AnyMatrix, LayerPath, Matrices, layer_name
+from ..outputs.grids import Grids, read_grids, true_format
+from ..runtime.compiled import compiled
 from ..runtime.mesh import on_host
 from .grid import Rounded
 from .rotation import Signs
@@ -39,24 +41,29 @@ class Packed(NamedTuple):
 
     packed_codes: UInt8[Array | np.ndarray, "*experts rows bytes"]
     scales: Float[Array | np.ndarray, "*experts rows groups"]
-    packed_zero_points: UInt8[Array | np.ndarray, "*experts rows group_bytes"]
+    # For a grid with float offsets, those offsets, in the dtype of the scales.
+    packed_zero_points: Shaped[Array | np.ndarray, "*experts rows group_bytes"]
 
 
 def pack(rounded: Rounded, format: NumberFormat) -> Packed:
     """Works on the host's arrays, and inside a compiled function."""
     codes, scales, zero_points = rounded
-    codes = _pack(codes.reshape(*codes.shape[:-2], -1), format.bits)
-    return Packed(codes, scales.astype(jnp.dtype(format.scale_dtype)), _pack(zero_points, format.bits))
+    dtype, bits = jnp.dtype(format.scale_dtype), format.stored_bits
+    offsets = (-scales * zero_points).astype(dtype) if format.float_offset else _pack(zero_points, bits)
+    return Packed(_pack(codes.reshape(*codes.shape[:-2], -1), bits), scales.astype(dtype), offsets)
 
 
 pack_on_device = compiled(static_argnames="format")(pack)
 
 
-def unpack(packed: Packed, bits: int) -> Rounded:
+def unpack(packed: Packed, format: NumberFormat) -> Rounded:
     """Undoes `pack`, on the host or inside a compiled function."""
-    codes, scales, zero_points = packed
-    zero_points = _unpack(zero_points, bits)[..., : scales.shape[-1]]
-    return Rounded._make((_unpack(codes, bits).reshape(*scales.shape, -1), scales.astype(np.float32), zero_points))
+    codes, offsets, scales = packed.packed_codes, packed.packed_zero_points, packed.scales.astype(np.float32)
+    if format.float_offset:
+        zero_points = -offsets.astype(np.float32) / scales
+    else:
+        zero_points = _unpack(offsets, format.stored_bits)[..., : scales.shape[-1]]
+    return Rounded._make((_unpack(codes, format.stored_bits).reshape(*scales.shape, -1), scales, zero_points))
 
 
 @cache
@@ -79,15 +86,16 @@ def packed_to_lalamo(
     packed: Packed, signs: Signs, format: NumberFormat, *, is_sharded: bool, layout: Layout = Layout.OUTPUT_INPUT
 ) -> AnyMatrix:
     """Builds lalamo's matrix on the host. Its `compress` would fit new scales, and so change the weights."""
-    spec = IntSpec(4 if format.bits == 4 else 8, format.group_size, format.symmetric, layout)
+    bits: Literal[4, 8] = 4 if format.stored_bits == 4 else 8
     outputs, inputs = signs if layout == Layout.OUTPUT_INPUT else signs[::-1]
     with on_host() as host:
-        matrix = spec.from_packed_parameters(
-            packed_weights=jnp.asarray(packed.packed_codes),
-            scales=jnp.asarray(packed.scales),
-            packed_zero_points=None if format.symmetric else jnp.asarray(packed.packed_zero_points),
-            sharding_config=host,
-            is_sharded=is_sharded,
+        codes, scales, offsets = map(jnp.asarray, packed)
+        spec: Any = IntSpec(bits, format.group_size, format.symmetric, layout)
+        stored_offsets = {"packed_zero_points": None if format.symmetric else offsets}
+        if format.float_offset:
+            spec, stored_offsets = MLXSpec(bits, format.group_size, layout), {"biases": offsets}
+        matrix: AnyMatrix = spec.from_packed_parameters(
+            packed_weights=codes, scales=scales, **stored_offsets, sharding_config=host, is_sharded=is_sharded
         )
         if outputs is None and inputs is None:
             return matrix
@@ -109,14 +117,26 @@ def is_integer_matrix(matrix: AnyMatrix) -> bool:
         if matrix.spec != rotated_only or not matrix.incoherence_signs:
             return False
         matrix = matrix.quantized
+    if isinstance(matrix, MLXMatrixForInference):
+        return matrix.spec.bits > 1 and matrix.spec.layout == Layout.OUTPUT_INPUT
     return isinstance(matrix, IntMatrixForInference) and matrix.spec.layout == Layout.OUTPUT_INPUT
 
 
 def format_of(matrix: AnyMatrix) -> NumberFormat:
-    """The format of a matrix for which `is_integer_matrix` holds."""
+    """The format as it is stored, of a matrix for which `is_integer_matrix` holds. Its grid may be narrower."""
     inner = _integer_part(matrix)
-    spec, is_rotated = inner.spec, inner is not matrix
-    return NumberFormat(spec.bits, spec.group_size, spec.is_symmetric, is_rotated, inner.scales.dtype.name)
+    spec, is_rotated, has_offsets = inner.spec, inner is not matrix, isinstance(inner, MLXMatrixForInference)
+    is_symmetric = not has_offsets and spec.is_symmetric
+    return NumberFormat(spec.bits, spec.group_size, is_symmetric, is_rotated, inner.scales.dtype.name, has_offsets)
+
+
+def integer_formats(matrices: Matrices, grids: Grids) -> dict[LayerPath, NumberFormat]:
+    """The true formats of those matrices that can be trained. `grids` are those of their model's folder."""
+    return {
+        path: true_format(layer_name(path), format_of(matrix), grids)
+        for path, matrix in matrices.items()
+        if is_integer_matrix(matrix)
+    }
 
 
 def stored_signs(matrix: AnyMatrix) -> Signs | None:
@@ -125,20 +145,26 @@ def stored_signs(matrix: AnyMatrix) -> Signs | None:
     return Signs(np.asarray(signs.output_signs), np.asarray(signs.input_signs)) if signs else None
 
 
+def stored_arrays(matrix: AnyMatrix) -> Packed:
+    """The arrays of a matrix for which `is_integer_matrix` holds. Those that are on disk are not read."""
+    inner, format = _integer_part(matrix), format_of(matrix)
+    if not format.symmetric:
+        offsets = inner.biases if format.float_offset else inner.packed_zero_points
+        return Packed(inner.packed_weights, inner.scales, offsets)
+    # A symmetric grid stores no zero points. Each is the middle code, so one packed row stands for them all.
+    *rows, groups = inner.scales.shape
+    row = _pack(np.full(groups, format.middle_code), format.stored_bits)
+    return Packed(inner.packed_weights, inner.scales, np.broadcast_to(row, (*rows, len(row))))
+
+
 def from_lalamo(matrix: AnyMatrix) -> Quantized:
     """Unpacks a matrix for which `is_integer_matrix` holds."""
-    inner, format = _integer_part(matrix), format_of(matrix)
-    scales = np.asarray(inner.scales).astype(np.float32)
-    if inner.packed_zero_points is None:
-        zero_points = np.full(scales.shape, format.max_code // 2 + 1, np.uint8)
-    else:
-        zero_points = _unpack(np.asarray(inner.packed_zero_points), format.bits)[..., : scales.shape[-1]]
-    codes = _unpack(np.asarray(inner.packed_weights), format.bits).reshape(*scales.shape, format.group_size)
-    return Quantized(Rounded._make((codes, scales, zero_points)), stored_signs(matrix) or Signs(None, None), format)
+    packed, format = Packed._make(map(np.asarray, stored_arrays(matrix))), format_of(matrix)
+    return Quantized(unpack(packed, format), stored_signs(matrix) or Signs(None, None), format)
 
 
-def _integer_part(matrix: AnyMatrix) -> IntMatrixForInference:
-    return cast(IntMatrixForInference, getattr(matrix, "quantized", matrix))
+def _integer_part(matrix: AnyMatrix) -> Any:
+    return getattr(matrix, "quantized", matrix)
 
 
 def _pack(values: Any, bits: int) -> Any:
@@ -162,17 +188,11 @@ def stored_formats(folder: Path, matrices: Matrices) -> dict[LayerPath, NumberFo
         return {}
     with safe_open(folder / "model.safetensors", "numpy") as file:
         specs = file.metadata() or {}
-    formats = {}
+    formats, grids = {}, read_grids(folder)
     for path in matrices:
         outer = json.loads(specs.get(".".join(["decoder", *(part.strip(".[]") for part in path), "spec"]), "{}"))
-        if (spec := outer.get("quantization_spec", outer)).get("type") == "IntSpec":
-            formats[path] = NumberFormat(spec["bits"], spec["group_size"], spec["is_symmetric"], spec is not outer)
+        if (spec := outer.get("quantization_spec", outer)).get("type") in ("IntSpec", "MLXSpec"):
+            fields = spec["bits"], spec["group_size"], spec.get("is_symmetric", False), spec is not outer
+            stored = NumberFormat(*fields, float_offset=spec["type"] == "MLXSpec")
+            formats[path] = grids.get(layer_name(path), stored)
     return formats
-
-
-def placeholder_quantized(shape: tuple[int, ...], format: NumberFormat) -> Quantized:
-    """A quantized matrix of this shape that takes no memory, for rehearsals."""
-    groups = *shape[:-1], shape[-1] // format.group_size
-    codes = placeholder_array((*groups, format.group_size), np.uint8)
-    rounded = Rounded._make((codes, placeholder_array(groups, np.float32), placeholder_array(groups, np.uint8)))
-    return Quantized(rounded, rotation_signs(*shape[-2:], hadamard=format.hadamard), format)

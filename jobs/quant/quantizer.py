@@ -18,6 +18,7 @@ from ..sketch.blocks import join_outputs, split_outputs
 from ..sketch.fisher import Factors
 from ..sketch.symmetric import from_triangle
 from .grid import Rounded, round_groups
+from .prediction import predicted_divergences
 from .rotation import Signs, rotate
 from .rounding import Feedback, feedback_matrix, round_with_feedback
 
@@ -53,7 +54,7 @@ class Method:
 @compiled_algebra(static_argnames="format")
 def round_to_nearest(weights: Float[Array, "outputs inputs"], signs: Signs, *, format: NumberFormat) -> Rounded:
     groups = rotate(weights.astype(jnp.float32), signs).reshape(len(weights), -1, format.group_size)
-    return round_groups(groups, format).stored()
+    return round_groups(groups, format).stored(format)
 
 
 @compiled_algebra(static_argnames=("block_size", "reorder"))
@@ -115,12 +116,19 @@ def working_bytes(outputs: int, inputs: int, *, has_output_factor: bool, blocks:
 
 
 def round_on_device(
-    matrices: Sequence[Matrix], batch_size: int, signs: Signs, format: NumberFormat, method: Method, warn: _Warn
+    matrices: Sequence[Matrix],
+    batch_size: int,
+    signs: Signs,
+    format: NumberFormat,
+    method: Method,
+    warn: _Warn,
+    on_predictions: Callable[[Array], None] | None = None,
 ) -> list[Rounded]:
     """Quantizes on the current mesh's device, and leaves the results there.
 
     It lets go of each matrix before it takes the next, so `matrices` may read them on demand.
     A short batch is padded to `batch_size` with its first matrix, so that nothing new is compiled.
+    If the matrices have factors, `on_predictions` is given the batch's `predicted_divergences`.
     """
     results, stack = [], None
     for index, (name, weights, factors) in enumerate(matrices):
@@ -136,6 +144,8 @@ def round_on_device(
         del item, sides, weights, factors
     if stack is not None:
         batch = round_batch(stack, signs, format=format, candidates=method.candidates, kernels=method.kernels)
+        if on_predictions is not None:
+            on_predictions(predicted_divergences(stack, signs, batch))
         del stack
         results = [_take(batch, index) for index in range(len(matrices))]
     # A weight that is not finite makes its group's scale so too.

@@ -34,6 +34,9 @@ class Feedback(NamedTuple):
     order: Int[Array, " size"]
     # False if the Cholesky factorization failed.
     exists: Bool[Array, ""]
+    # The factor was divided by its mean diagonal, and then got the damping.
+    mean_diagonal: Float[Array, ""]
+    damping: Float[Array, ""]
 
 
 def feedback_matrix(
@@ -60,7 +63,8 @@ def feedback_matrix(
         within = bands.reshape(blocks, block_size, blocks, block_size)[jnp.arange(blocks), :, jnp.arange(blocks)].mT
         unit = jax.lax.linalg.triangular_solve(within.mT, bands, left_side=True, lower=False).reshape(size, size)
     block = jnp.arange(size) // block_size
-    return Feedback(jnp.where(block[:, None] < block, unit, 0), within, order, jnp.isfinite(unit).all())
+    between = jnp.where(block[:, None] < block, unit, 0)
+    return Feedback(between, within, order, jnp.isfinite(unit).all(), mean, jnp.asarray(damping, mean.dtype))
 
 
 def round_with_feedback(
@@ -72,10 +76,12 @@ def round_with_feedback(
     makes that error small too, by trying `candidates` grids. With zero candidates it rounds to nearest, as lalamo does.
     """
 
-    def quantize(groups: Array, within: Array) -> Rounded:
-        if not candidates:
-            return round_groups(groups, format)
-        return round_groups_in_metric(groups, within, format, candidates, kernels)
+    def quantize(groups: Array, within: Array) -> tuple[Array, Rounded]:
+        if candidates:
+            rounded = round_groups_in_metric(groups, within, format, candidates, kernels)
+        else:
+            rounded = round_groups(groups, format)
+        return rounded.values(), rounded.stored(format)
 
     weights = weights[:, inputs.order]
     with jax.default_matmul_precision("highest"):
@@ -89,8 +95,8 @@ def round_with_feedback(
     return Rounded(codes, rounded.scales[:, groups], rounded.zero_points[:, groups])
 
 
-# Rounds some groups, given the Cholesky factors of their blocks of B.
-type _Quantize = Callable[[Array, Array], Rounded]
+# Rounds some groups, given the Cholesky factors of their blocks of B. Returns their values and their codes.
+type _Quantize = Callable[[Array, Array], tuple[Array, Rounded]]
 type _Pair = tuple[Array, Array]
 
 
@@ -107,8 +113,8 @@ def _round_rows(weights: Array, inputs: Feedback, quantize: _Quantize) -> Rounde
         def round_column(errors: Array, column: tuple[Array, Array, Array]) -> tuple[Array, Rounded]:
             first, from_right, within = column
             original = jax.lax.dynamic_slice_in_dim(band, first, group_size, axis=1)
-            rounded = quantize(original + errors @ from_right.T, within[None])
-            return jax.lax.dynamic_update_slice_in_dim(errors, original - rounded.values(), first, 1), rounded.stored()
+            values, rounded = quantize(original + errors @ from_right.T, within[None])
+            return jax.lax.dynamic_update_slice_in_dim(errors, original - values, first, 1), rounded
 
         columns = jnp.arange(groups) * group_size, inputs.between.reshape(groups, group_size, -1), inputs.within
         _, rounded = jax.lax.scan(round_column, jnp.zeros_like(band), columns, reverse=True)
@@ -202,11 +208,11 @@ def _sweep(
         (pending, spread), (index, below, original, sideways, upwards) = state, step
         sideways += jnp.where(is_own_group, pending.reshape(groups, groups, group_size), 0).sum(1)
         upwards += jnp.einsum("gs,gsc->gc", below, spread)
-        rounded = quantize(original + sideways + upwards, within)
-        error = original - rounded.values()
+        values, rounded = quantize(original + sideways + upwards, within)
+        error = original - values
         pending = jnp.pad((pending + jnp.einsum("gc,gcx->gx", error, to_left))[1:], ((0, 1), (0, 0)))
         spread = jax.lax.dynamic_update_index_in_dim(spread, error + sideways, index, axis=1)
-        return (pending, spread), (error, rounded.stored())
+        return (pending, spread), (error, rounded)
 
     steps = len(from_below)
     start = jnp.zeros((groups, len(from_right)), weights.dtype), jnp.zeros((groups, steps, group_size), weights.dtype)

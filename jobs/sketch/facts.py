@@ -25,6 +25,15 @@ def sketch_kind(folder: Path) -> str | None:
     return _settings(folder).get("sketch")
 
 
+def gradient_positions(folder: Path | None) -> float | None:
+    """The mean number of positions whose gradients make up one of its samples. None if it has none, or is unknown."""
+    record = (folder and read_provenance(folder)) or {}
+    if "counts" not in record or record["settings"].get("sketch") == "ldlq":
+        return None
+    # A sequence's last token predicts nothing.
+    return float(record["counts"]["tokens"] / record["counts"]["samples"] - 1)
+
+
 def output_damping(folder: Path | None, input_damping: float) -> float:
     """The default damping for its output factors. If its token count is unknown, that is `input_damping`."""
     record = (folder and read_provenance(folder)) or {}

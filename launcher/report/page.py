@@ -16,6 +16,7 @@ from ..store.runs import overall_state
 from .charts import lay_out_graph
 from .comparison import Comparison
 from .differences import brief_differences, difference_table
+from .listings import listing_tables
 from .plots import curve_charts, sweep_charts
 from .results import Results, brevity_note, phase_tables, run_table, task_table
 
@@ -27,7 +28,8 @@ def render_page(comparison: Comparison) -> tuple[str, list[str]]:
     )
     templates.tests["plottable"], templates.filters["cell"] = is_number, _cell
     runs, (curves, notes), (sweeps, more_notes) = comparison.runs, curve_charts(comparison), sweep_charts(comparison)
-    notes += more_notes
+    listings, listing_notes = listing_tables(comparison)
+    notes += more_notes + listing_notes
     notes += filter(None, (brevity_note(results.run, results.tasks) for results in runs))
     page = templates.get_template("page.html").render(
         title=name_some(list(dict.fromkeys(results.run.record.name for results in runs))),
@@ -38,6 +40,7 @@ def render_page(comparison: Comparison) -> tuple[str, list[str]]:
         differences=brief_differences(difference_table(*runs)) if len(runs) == 2 else None,
         curves=curves,
         sweeps=sweeps,
+        listings=listings,
         notes=notes,
     )
     return page, notes

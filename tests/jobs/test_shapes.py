@@ -55,8 +55,7 @@ def test_model_steps(model):
         cache = outputs(decoding.run_stage, [block], hidden, [None], row, cache, {})[1]
         assert outputs(decoding.run_stage, [block], hidden, [None], row, cache, {})[1] == cache
         assert (
-            outputs(scoring.sum_scores, embeddings, embeddings, [activations.hidden] * 2, tokens, row, row).kl.shape
-            == ()
+            outputs(scoring.token_scores, [embeddings] * 2, [activations.hidden] * 2, tokens).kl.shape == tokens.shape
         )
 
         starts = {}

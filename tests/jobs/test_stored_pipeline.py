@@ -45,10 +45,11 @@ def test_finished_outputs_open_whole(stored, run_lane):
     assert [source["lane"] for source in history["sources"]] == ["model.import", "yaqa.calibrate"]
     assert read_seen(stored / "quantized/model").tolist() == read_seen(stored / "dataset").tolist() != []
 
-    # Today's `quantize` describes the same model in the same words.
+    # Today's `quantize` describes the same model in the same words, and may add more.
     again, _ = run_lane("quantize", model=stored / "imported")
-    assert (again / "layers.json").read_text() == (stored / "quantized/layers.json").read_text()
-    assert read_provenance(again / "model")["settings"].keys() == history["settings"].keys()
+    now, then = (json.loads((folder / "layers.json").read_text()) for folder in (again, stored / "quantized"))
+    assert list(now) == list(then) and all(now[name].items() >= then[name].items() for name in then)
+    assert read_provenance(again / "model")["settings"].keys() >= history["settings"].keys()
 
 
 @pytest.mark.parametrize(("changes", "step"), [({}, 2), ({"batch_size": 2, "layer_groups": 2}, 4)])

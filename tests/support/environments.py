@@ -6,8 +6,10 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from workspaces import ROOT
 
 UV = shutil.which("uv") or str(ROOT / ".tools/bin/uv")
@@ -56,6 +58,31 @@ def optuna_and_pandas():
     """A folder for PYTHONPATH, since the example that uses Optuna also imports launch."""
     python = built("optuna", sys.executable, ["optuna>=4,<6", "pandas>=2", f"numpy=={version('numpy')}"])
     return next(python.parents[1].glob("lib/*/site-packages"))
+
+
+def harness():
+    """A folder for PYTHONPATH with lm-evaluation-harness, and what it needs that this environment lacks."""
+    folder = ROOT / ".tools/environments/lm-eval"
+    locked = uv(
+        "export",
+        "--frozen",
+        "--no-hashes",
+        "--no-annotate",
+        "--no-header",
+        "--no-emit-project",
+        "--no-dev",
+        "--extra",
+        "lm-eval",
+        cwd=ROOT,
+    )
+    here = {canonicalize_name(each.name) for each in distributions()}
+    lacking = [line for line in locked.splitlines() if canonicalize_name(Requirement(line).name) not in here]
+    if not (done := folder / hashlib.sha256(repr(lacking).encode()).hexdigest()).exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        uv("pip", "install", "--python", sys.executable, "--no-deps", "--target", folder, *lacking, cwd=folder)
+        done.touch()
+    return folder
 
 
 def old_jax():

@@ -18,6 +18,12 @@ class Settings:
     data: Data = setting(DATA_HELP, "builtin:prompts")
     samples: int = setting("sequences to make; fewer in the data gives a warning", 128, minimum=1)
     tokens: int = setting("tokens in a sequence, at most, its prompt included", 256, minimum=2)
+    mix_in: float = setting(
+        "the share of the sequences that the teacher writes itself, in other languages and in code",
+        0.0,
+        minimum=0,
+        maximum=0.9,
+    )
     top_k: int = setting("log-probabilities kept at each position; answers are sampled from these", 64, minimum=1)
     temperature: float = setting("for sampling answers; 0 is greedy", 1.0, minimum=0)
     batch_size: Literal["auto"] | int = setting(

@@ -2,20 +2,22 @@
 
 from dataclasses import replace
 
-from launcher.lane import Curve, Display, Origin, Scatter
+from launcher.lane import Curve, Display, LaneError, Listing, Origin, Scatter
 
-from ...inputs.data_checks import check_data, data_warnings
+from ...inputs.data_checks import check_data, data_warnings, starts_with_prompts
 from ...inputs.models import pin_model
 from ..shared import batch_size_ladder, builtin_lane
 from .overlap import check_against_earlier_steps, check_held_out
-from .settings import Settings
+from .settings import ANSWERS_FILE, NEEDS_ANSWERS, SOURCES_FILE, Settings
 
 
 def prepare(settings: Settings) -> Settings:
     data = check_data(settings.data, "data", settings.samples)
     if settings.held_out_from is not None:
         check_held_out(data, settings.held_out_from, settings.samples)
-    model, original = pin_model(settings.model, "model"), pin_model(settings.original, "original")
+    if settings.original is None and starts_with_prompts(data, settings.samples):
+        raise LaneError(NEEDS_ANSWERS, key="data")
+    model, original = pin_model(settings.model, "model"), settings.original and pin_model(settings.original, "original")
     # `held_out_from` has done its job. Dropping it keeps it out of the cache key.
     return replace(settings, model=model, original=original, data=data, held_out_from=None)
 
@@ -26,7 +28,7 @@ def check(settings: Settings, origin: Origin) -> None:
 
 LANE = builtin_lane(
     Settings,
-    summary="Score a model against its original on held-out text",
+    summary="Score a model on held-out text, alone or against its original",
     prepare=prepare,
     check=check,
     warnings=lambda settings: data_warnings(settings.data, settings.samples),
@@ -34,6 +36,10 @@ LANE = builtin_lane(
     display=Display(
         artifact=None,
         curves={"error_by_layer": Curve("Error by layer, as a share of the hidden state", x_label="layer")},
-        scatters=(Scatter("KL against size", x_metric="size_mib", y_metric="kl", x_label="size (MiB)"),),
+        scatters=(
+            Scatter("KL against size", x_metric="size_mib", y_metric="kl", x_label="size (MiB)"),
+            Scatter("KL against bits per weight", x_metric="bits_per_weight", y_metric="kl", x_label="bits"),
+        ),
+        listings=(Listing("Scores by source", SOURCES_FILE), Listing("Greedy answers", ANSWERS_FILE)),
     ),
 )

@@ -11,7 +11,7 @@ from launcher.lane import LaneError, Origin
 from ...inputs.data import Data, WeightedSource, describe_data, is_local, weighted_sources
 from ...inputs.data_checks import CHECKED_ROWS, first_records, resolve
 from ...inputs.folders import select_files
-from ...inputs.records import Chat, Record, Tokens
+from ...inputs.records import Chat, Opening, Record, Tokens
 
 USE_OTHER_TEXT = "Evaluate on text that the model has not seen."
 
@@ -101,6 +101,8 @@ def _identity(record: Record) -> str:
     if isinstance(record, Chat):
         prompt = record.messages[:-1] if record.is_answered else record.messages
         return json.dumps([prompt, record.tools], sort_keys=True)
+    if isinstance(record, Opening):
+        return record.text
     if isinstance(record, Tokens):
         return str(record.ids[: record.start] if record.start > 1 else record.ids)
     return record

@@ -4,13 +4,14 @@ from pathlib import Path
 
 from launcher.lane import Context, Metrics, Rehearsal
 
-from ...model.loading import load_model, publish_model, rehearsed_as_stored, size_mib
+from ...model.loading import load_model, model_grids, publish_model, rehearsed_as_stored, size_mib
 from .settings import Settings
 
 
 def run(settings: Settings, context: Context) -> Metrics:
     context.progress("converting", 0, 0)
-    folder = publish_model(load_model(settings.model), context.output, "model.import", settings, settings.model)
+    model, grids = load_model(settings.model), model_grids(settings.model)
+    folder = publish_model(model, context.output, "model.import", settings, settings.model, grids=grids)
     return {"size_mib": size_mib(folder)}
 
 

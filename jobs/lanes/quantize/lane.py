@@ -1,27 +1,31 @@
 """The `quantize` lane as the launcher sees it: what is checked before a run, and how results are shown."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
-from launcher.lane import Display, LaneError, Origin, halvings
+from launcher.lane import LaneError, Origin, halvings
 
-from ...formats import spare_bytes
+from ...formats import spare_bits, spare_bytes
 from ...inputs.models import pin_model
 from ...inputs.shapes import planned_shapes, stored_dtype, value_bytes
 from ..shared import builtin_lane
 from . import uzu
+from .display import DISPLAY
 from .layer_formats import check_sketch, format_options
 from .layer_names import check_patterns
 from .settings import RoundingSettings, Settings
 
 
 def prepare(settings: Settings) -> Settings:
-    if settings.sketch is None and (settings.method not in (None, "rtn") or settings.size_mib is not None):
-        key = "method" if settings.size_mib is None else "size_mib"
+    if settings.bits_per_weight is not None:
+        _refuse_other_sizes(settings)
+    if settings.sketch is None and (settings.method not in (None, "rtn") or settings.size_key):
+        key = settings.size_key or "method"
         raise LaneError("this needs a sketch. Add `sketch: ${output:STEP}`, naming a yaqa.calibrate step.", key=key)
     if settings.method == "rtn" or settings.sketch is None:
         # Rounding to nearest ignores these settings. Resetting them makes a sweep over them collapse into one task.
-        sketch = None if settings.size_mib is None else settings.sketch
+        sketch = settings.sketch if settings.size_key else None
         settings = replace(settings, method="rtn", sketch=sketch, damping=0.0, output_damping=0.0)
         settings = replace(settings, within_groups=False, reorder=False)
     if not settings.within_groups:
@@ -29,10 +33,18 @@ def prepare(settings: Settings) -> Settings:
     return replace(settings, model=pin_model(settings.model, "model"))
 
 
+def _refuse_other_sizes(settings: Settings) -> None:
+    defaults = Settings(model=settings.model)
+    for key in ("size_mib", "bits", "group_size"):
+        if getattr(settings, key) != getattr(defaults, key):
+            fix = "Remove one of them" + ("." if key == "size_mib" else f", or fix the `{key}` of some in `layers`.")
+            raise LaneError(f"`bits_per_weight` already chooses the matrices' formats. {fix}", key=key)
+
+
 def check(settings: Settings, origin: Origin) -> None:
     if settings.sketch is not None:
         check_sketch(settings, planned_sketch_kind(settings.sketch, origin))
-    check_formats(settings, origin, settings.size_mib)
+    check_formats(settings, origin, settings.size_mib, settings.bits_per_weight)
 
 
 def planned_sketch_kind(sketch: Path, origin: Origin) -> str | None:
@@ -42,12 +54,15 @@ def planned_sketch_kind(sketch: Path, origin: Origin) -> str | None:
     return getattr(maker, "sketch", None)
 
 
-def check_formats(settings: RoundingSettings, origin: Origin, size_mib: float | None = None) -> None:
+def check_formats(
+    settings: RoundingSettings, origin: Origin, size_mib: float | None = None, bits_per_weight: float | None = None
+) -> None:
     """Refuses, before the model is imported or calibrated, the settings that would fail on its matrices."""
     if (shapes := planned_shapes(settings.model, origin, "model")) is None:
         return
     matrices = shapes.matrices
-    check_patterns(settings.layers, [name for name in matrices if not name.startswith("embedding.")])
+    in_decoder = [name for name in matrices if not name.startswith("embedding.")]
+    check_patterns(settings.layers, in_decoder)
     options = {name: format_options(settings, name, *shape[-2:]) for name, shape in matrices.items()}
     if settings.for_uzu:
         # lalamo keeps the model's dtype, except in the arrays that both it and uzu want in float32.
@@ -58,6 +73,10 @@ def check_formats(settings: RoundingSettings, origin: Origin, size_mib: float | 
         width = value_bytes(settings.model, origin)
         smallest = sum(min(each.stored_bytes(matrices[name], width) for each in options[name]) for name in matrices)
         spare_bytes(size_mib, smallest + width * shapes.other_values, len(matrices), shapes.arrays)
+    if bits_per_weight is not None:
+        width = value_bytes(settings.model, origin)
+        least = sum(min(each.total_bits(matrices[name], width) for each in options[name]) for name in in_decoder)
+        spare_bits(bits_per_weight, least, sum(math.prod(matrices[name]) for name in in_decoder))
 
 
 def ladder(settings: Settings) -> dict[str, list[int | None]]:
@@ -72,5 +91,5 @@ LANE = builtin_lane(
     unquantized=True,
     check=check,
     ladder=ladder,
-    display=Display(artifact="model"),
+    display=DISPLAY,
 )

@@ -9,18 +9,20 @@ from ...formats import FORMAT_KEYS, ROTATION_BLOCK, UNQUANTIZED, NumberFormat
 from .layer_names import matches
 from .settings import LayerOverride, RoundingSettings, Settings
 
-# The formats that `size_mib` chooses among, from the smallest to the largest.
-_ALLOTTED = [{"bits": bits, "group_size": size} for bits in (4, 8) for size in (128, 64, 32)]
+# The bits that each size setting chooses among. In a file, codes of any other width take as much room as 4 or 8 bits.
+_ALLOTTED_BITS = {"size_mib": (4, 8), "bits_per_weight": (2, 3, 4, 5, 6, 8)}
+_ALLOTTED_GROUP_SIZES = (128, 64, 32)
 
 
 def format_options(settings: RoundingSettings, name: str, outputs: int | None, inputs: int) -> list[NumberFormat]:
-    """The formats that a matrix may get, with the largest last. There is only one unless `size_mib` is set."""
+    """The formats that a matrix may get, with the largest last. There is only one unless a size is set."""
     if name.startswith("embedding."):
         options, outputs = [_format(settings, {"bits": settings.embedding_bits})], None
     else:
         # lalamo 0.17.0 cannot run rotated experts.
         fixed = _overrides(name, settings.layers) | ({"hadamard": False} if ".experts." in name else {})
-        allotted = _ALLOTTED if settings.allots_formats else [{}]
+        widths = _ALLOTTED_BITS.get(settings.size_key or "", ())
+        allotted = [{"bits": bits, "group_size": size} for bits in widths for size in _ALLOTTED_GROUP_SIZES] or [{}]
         options = list(dict.fromkeys(_format(settings, each | fixed) for each in allotted))
         options = [option for option in options if inputs % option.group_size == 0] or options
     check_shape(name, outputs, inputs, options[-1])
@@ -30,9 +32,10 @@ def format_options(settings: RoundingSettings, name: str, outputs: int | None, i
 def _format(settings: RoundingSettings, overrides: Mapping[str, int]) -> NumberFormat:
     fields: dict[str, Any] = {key: overrides.get(key, getattr(settings, key)) for key in FORMAT_KEYS}
     if fields["symmetric"] is None:
-        # The default is what uzu takes: zero points at 4 bits, and none at 8.
-        fields["symmetric"] = fields["bits"] == 8
-    return NumberFormat(**fields)
+        # uzu takes zero points in codes of 4 bits, and none in codes of 8.
+        fields["symmetric"] = fields["bits"] == 8 or (settings.for_uzu and fields["bits"] in (5, 6))
+    # At 4 and 8 bits, a symmetric grid is lalamo's own, whose scales are positive.
+    return NumberFormat(**fields, signed_scales=fields["symmetric"] and fields["bits"] not in (4, 8, UNQUANTIZED))
 
 
 def _overrides(name: str, entries: Sequence[LayerOverride]) -> dict[str, int]:
@@ -61,6 +64,5 @@ def check_shape(name: str, outputs: int | None, inputs: int, format: NumberForma
 
 def check_sketch(settings: Settings, kind: str | None) -> None:
     """Refuses settings that need gradients if the sketch is of the `kind` that has none."""
-    for key, needs_gradients in (("method", settings.method == "yaqa"), ("size_mib", settings.size_mib is not None)):
-        if needs_gradients and kind == "ldlq":
-            raise LaneError("this needs gradients, and the sketch has none. Calibrate with `sketch: b`.", key=key)
+    if kind == "ldlq" and (key := "method" if settings.method == "yaqa" else settings.size_key):
+        raise LaneError("this needs gradients, and the sketch has none. Calibrate with `sketch: b`.", key=key)

@@ -15,12 +15,15 @@ from ...model.layers import Matrices, embedding_layers, layer_name, linear_layer
 from ...model.loading import PlaceholderModel, size_mib
 from ...model.shapes import layer_configs, other_dtypes
 from ...outputs.files import remove_unfinished
-from ...quant.allotment import FormatOptions, stored_bytes
-from ...quant.batching import Formats
+from ...outputs.grids import Grids
+from ...quant.allotment import FormatOptions
+from ...quant.batching import Formats, Rounder
 from ...quant.quantizer import Method
+from ...quant.sizes import size_metrics, stored_bytes
 from ...runtime.compiled import size_bytes
 from ...sketch.store import Sketch
 from . import uzu
+from .display import LAYERS_FILE
 from .layer_formats import format_options
 from .layer_names import check_patterns
 from .settings import RoundingSettings
@@ -67,6 +70,7 @@ def rounding_needs(model: PlaceholderModel, matrices: Matrices, formats: Formats
 class ModelPlan(NamedTuple):
     """The formats of the matrices that are to be quantized, and why uzu could not load the result."""
 
+    matrices: Matrices
     formats: Formats
     uzu_problems: list[str]
 
@@ -75,16 +79,35 @@ class ModelPlan(NamedTuple):
         problems = _uzu_problems(decoder, matrices, formats)
         if settings.for_uzu:
             uzu.refuse(problems)
-        return cls(quantized_only(formats), problems)
+        return cls(matrices, quantized_only(formats), problems)
 
-    def finish(self, settings: RoundingSettings, folder: Path, context: Context) -> Metrics:
-        """Completes the output, once the model is saved in `folder`."""
-        named = {layer_name(path): format for path, format in self.formats.items()}
-        listing = {name: {key: getattr(format, key) for key in FORMAT_KEYS} for name, format in named.items()}
-        (context.output / "layers.json").write_text(json.dumps(listing, indent=2))
+    @property
+    def grids(self) -> Grids:
+        return {layer_name(path): format for path, format in self.formats.items()}
+
+    def _listing(self, rounder: Rounder, positions: float | None) -> dict[str, dict[str, object]]:
+        listing = {}
+        for path, format in self.formats.items():
+            shape, per_sequence = self.matrices[path].shape, rounder.prediction(path)
+            listing[layer_name(path)] = {key: getattr(format, key) for key in FORMAT_KEYS} | {
+                "bytes": format.stored_bytes(shape, 0),
+                "true_bytes": format.true_bytes(shape),
+                "predicted_kl": None if per_sequence is None or positions is None else per_sequence / positions,
+            }
+        return listing
+
+    def finish(
+        self, settings: RoundingSettings, folder: Path, rounder: Rounder, positions: float | None, context: Context
+    ) -> Metrics:
+        """Completes the output, once the model is saved in `folder`. `positions` is `gradient_positions`."""
+        (context.output / LAYERS_FILE).write_text(json.dumps(self._listing(rounder, positions), indent=2))
         remove_unfinished(context.output)
         for problem in self.uzu_problems:
             print(f"not for uzu: {problem}")
         if not self.uzu_problems and (doubt := uzu.format_doubt()):
             (context.warn if settings.for_uzu else print)(doubt)
-        return {"layers": len(named), "size_mib": size_mib(folder), "uzu": uzu.metric(self.uzu_problems)}
+        return {
+            "layers": len(self.formats),
+            **size_metrics(size_mib(folder), self.matrices, self.formats),
+            "uzu": uzu.metric(self.uzu_problems),
+        }

@@ -6,12 +6,12 @@ from dataclasses import replace
 from launcher.lane import Context, Metrics, Rehearsal
 
 from ...model.loading import load_model, publish_model, rehearsed_model
-from ...quant.allotment import allot
+from ...quant.allotment import allot_bits, allot_size
 from ...quant.batching import Formats, Rounder
 from ...quant.quantizer import Method
 from ...runtime.checkpoint import stoppable
 from ...runtime.compiled import rehearsing
-from ...sketch.facts import output_damping, rehearsed_sketch, sketch_kind
+from ...sketch.facts import gradient_positions, output_damping, rehearsed_sketch, sketch_kind
 from ...sketch.store import Sketch, inputs_only, load_sketch_of
 from .layer_formats import check_sketch
 from .plan import ModelPlan, method_of, quantized_only, rounding_needs
@@ -42,7 +42,9 @@ def run(settings: Settings, context: Context) -> Metrics:
     settings = _with_sketch_defaults(settings)
     sketch = load_sketch_of(matrices, settings.sketch)
     if settings.size_mib is not None:
-        formats = allot(model.decoder, matrices, options, sketch, settings.size_mib)
+        formats = allot_size(model.decoder, matrices, options, sketch, settings.candidates, settings.size_mib)
+    elif settings.bits_per_weight is not None:
+        formats = allot_bits(matrices, options, sketch, settings.candidates, settings.bits_per_weight)
     plan = ModelPlan.checked(settings, model.decoder, matrices, formats)
     sketch, method = _rounding(settings, sketch, context)
 
@@ -58,8 +60,11 @@ def run(settings: Settings, context: Context) -> Metrics:
 
         rounder.round(plan.formats, sketch, on_batch)
     sources = settings.model, settings.sketch
-    folder = publish_model(model, context.output, "quantize", settings, *sources, pending=rounder.results())
-    return {"method": str(settings.method), **plan.finish(settings, folder, context)}
+    folder = publish_model(
+        model, context.output, "quantize", settings, *sources, pending=rounder.results(), grids=plan.grids
+    )
+    metrics = plan.finish(settings, folder, rounder, gradient_positions(settings.sketch), context)
+    return {"method": str(settings.method), **metrics}
 
 
 def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:

@@ -14,7 +14,7 @@ class LayerOverride:
     """One entry of `layers`: a pattern, and the fields of `NumberFormat` to change for the layers that match it."""
 
     match: str = setting("a pattern of layer names, as in `layers.[0-3].*` or Hugging Face's `*.down_proj`")
-    bits: Literal[4, 8, 16] | None = None
+    bits: Literal[2, 3, 4, 5, 6, 8, 16] | None = None
     group_size: Literal[32, 64, 128] | None = None
     symmetric: bool | None = None
     hadamard: bool | None = None
@@ -25,7 +25,7 @@ class RoundingSettings:
     """The settings that `yaqa.quantize` has too."""
 
     model: ModelSource = setting(MODEL_HELP)
-    bits: Literal[4, 8] = setting("bits in a code", 4)
+    bits: Literal[2, 3, 4, 5, 6, 8] = setting("bits in a code", 4)
     group_size: Literal[32, 64, 128] = setting("weights that share a scale", 32)
     symmetric: bool | None = setting("store no zero points; by default only at 8 bits", None)
     hadamard: bool = setting("rotate both sides of each matrix, in blocks of 32", True)
@@ -39,9 +39,9 @@ class RoundingSettings:
     reorder: bool = setting("round the weights that matter most first", True)
 
     @property
-    def allots_formats(self) -> bool:
-        """Whether the lane chooses among formats for each matrix, to meet a size."""
-        return False
+    def size_key(self) -> str | None:
+        """The setting that names a size, if the lane is to meet one by choosing each matrix's format."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +49,11 @@ class Settings(RoundingSettings):
     method: Literal["rtn", "ldlq", "yaqa"] | None = setting("by default the best that the sketch allows", None)
     sketch: Path | None = setting("a `yaqa.calibrate` output", None)
     size_mib: float | None = setting("allot bits and group sizes from the sketch, to fit this size", None, minimum=0)
+    bits_per_weight: float | None = setting(
+        "allot 2 to 8 bits and group sizes from the sketch, to fit this mean, scales included", None, minimum=0
+    )
     batch_size: int | None = setting("matrices rounded at once; by default as memory allows", None, minimum=1)
 
     @property
-    def allots_formats(self) -> bool:
-        return self.size_mib is not None
+    def size_key(self) -> str | None:
+        return next((key for key in ("size_mib", "bits_per_weight") if getattr(self, key) is not None), None)

@@ -65,8 +65,8 @@ def metric(found: Sequence[str]) -> str:
 def _format_problems(formats: Mapping[str, NumberFormat]) -> Iterator[tuple[str, str]]:
     for name, format in formats.items():
         # This is from a user's report. The loader itself accepts them.
-        if format.bits == 8 and not format.symmetric:
-            yield name, "has zero points at 8 bits: make it symmetric"
+        if format.bits != UNQUANTIZED and format.stored_bits == 8 and not format.symmetric:
+            yield name, f"has zero points at {format.bits} bits: make it symmetric"
         if format.bits != UNQUANTIZED and ".experts." in name:
             yield name, "holds quantized experts: give `*.experts.*` 16 bits"
 

@@ -18,13 +18,15 @@ from ...distill.stages import Stages
 from ...distill.starts import Starts, stored_starts
 from ...distill.trainer import Trainer, batch_samples
 from ...distill.updates import Schedule
+from ...distill.validation import Validation
 from ...model.layers import embedding_layers, linear_layers, stored_weights
-from ...model.loading import AnyModel, load_model, publish_model, size_mib, vocabulary_digest
+from ...model.loading import AnyModel, load_model, model_grids, publish_model, size_mib, vocabulary_digest
 from ...model.sequences import READ_ROWS, batches
 from ...outputs.files import UNFINISHED, remove_unfinished
 from ...outputs.provenance import JsonObject
 from ...quant.packing import is_integer_matrix
 from ...quant.quantizer import Method
+from ...quant.sizes import size_metrics
 from ...runtime.checkpoint import checkpoint_record, checkpointing, load_checkpoint
 from ...runtime.nodes import leave_nodes
 from ...sketch.facts import output_damping
@@ -111,7 +113,7 @@ def _start(
     saved: JsonObject | None,
     stages: Stages,
 ) -> tuple[Trainer, JsonObject]:
-    """A trainer that starts from the given model or the refitted one, whichever validates better, and its history.
+    """A trainer that starts from the refitted model, unless the given one is clearly better, and its history.
 
     The history is what losses.json and each checkpoint record. `saved` is that of a checkpoint, and the choice recorded
     in it is kept.
@@ -123,7 +125,7 @@ def _start(
         with stages.timing("placing"):
             trainer.start(matrices)
 
-    def validate() -> float:
+    def validate() -> Validation:
         with stages.timing("validating"):
             return trainer.validate(*splits[1])
 
@@ -136,18 +138,26 @@ def _start(
         start(refit().as_starts() if was_refitted else starts)
         return trainer, saved
     start(starts)
-    scores = {"start_kl": validate()}
+    kept = given = validate()
+    scores = {"start_kl": given.kl}
     if settings.original is not None:
         refitted = refit()
         start(refitted.as_starts())
-        scores["refit_kl"] = validate()
+        kept = validate()
+        scores["refit_kl"] = kept.kl
         refitted.save()
-        print(f"refitted: validation KL {scores['refit_kl']:.5f}, from {scores['start_kl']:.5f}")
-        if not scores["refit_kl"] <= scores["start_kl"]:
+        print(f"refitted: validation KL {kept.kl:.5f}, from {given.kl:.5f}")
+        # A few rows with one odd token each can hide a real gain, and the refit has seen more data than the start.
+        if kept.is_clearly_worse(given):
             context.warn("refitting did not beat the starting model on validation, so it is dropped. Add data.")
             start(starts)
-    context.log(0, validation_kl=(score := min(scores.values())))
-    return trainer, {"train_kl": [], "tokens": 0, **scores, "validation": [{"step": 0, "kl": score}]}
+            kept = given
+        elif kept.kl > given.kl:
+            context.warn(
+                "the refit is worse on validation, but within the noise, so it is kept. Validate on more rows."
+            )
+    context.log(0, validation_kl=kept.kl)
+    return trainer, {"train_kl": [], "tokens": 0, **scores, "validation": [{"step": 0, "kl": kept.kl}]}
 
 
 def run(settings: Settings, context: Context) -> Metrics:
@@ -157,7 +167,8 @@ def run(settings: Settings, context: Context) -> Metrics:
         training, validation = _split(settings, vocabulary_digest(model))
     checkpoint = context.output / UNFINISHED / "checkpoint.safetensors"
     saved = checkpoint_record(checkpoint) if checkpoint.exists() else None
-    dataset, samples, starts = training[0], len(training[1]), stored_starts(model.decoder)
+    dataset, samples, grids = training[0], len(training[1]), model_grids(settings.model)
+    starts = stored_starts(model.decoder, grids)
     trainer, history = _start(settings, context, model, starts, (training, validation), saved, stages)
     with stages.timing("snapshots"):
         schedule, best = Schedule(settings.steps, Rates(*settings.rates)), trainer.snapshot()
@@ -183,7 +194,7 @@ def run(settings: Settings, context: Context) -> Metrics:
             context.log(step, train_kl=loss)
             if step in validate_at:
                 with stages.timing("validating"):
-                    score = trainer.validate(*validation)
+                    score = trainer.validate(*validation).kl
                 print(f"step {step}: validation KL {score:.5f}, from {scores[0]['kl']:.5f}")
                 context.log(step, validation_kl=score)
                 if score < min(each["kl"] for each in scores):
@@ -203,10 +214,11 @@ def run(settings: Settings, context: Context) -> Metrics:
     sources = settings.model, settings.data, settings.validation, settings.sketch
     with stages.timing("saving"):
         model, matrices = with_snapshot(model, best, starts)
-        folder = publish_model(model, context.output, "qad.train", settings, *sources, pending=matrices)
+        folder = publish_model(model, context.output, "qad.train", settings, *sources, pending=matrices, grids=grids)
     print(f"time by stage: {stages}")
     (context.output / "losses.json").write_text(json.dumps(history))
     remove_unfinished(context.output)
+    formats = {path: each.format for path, each in starts.items()}
     return {
         "steps": len(losses),
         "tokens": history["tokens"],
@@ -216,5 +228,5 @@ def run(settings: Settings, context: Context) -> Metrics:
         **({"refit_tokens": _refit_tokens(settings, training)} if settings.original else {}),
         "validation_kl": kept["kl"],
         "best_step": kept["step"],
-        "size_mib": size_mib(folder),
+        **size_metrics(size_mib(folder), linear_layers(model.decoder), formats),
     }

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from launcher.lane import Display, halvings
+from launcher.lane import halvings
 
 from ...inputs.data_checks import data_warnings
 from ..calibrate.lane import prepare as prepare_sketching
+from ..quantize.display import DISPLAY
 from ..quantize.lane import check_formats
 from ..shared import batch_size_ladder, builtin_lane, lazy
 from .settings import Settings
@@ -29,5 +30,5 @@ LANE = builtin_lane(
     check=check_formats,
     rehearse=lazy(__package__, "rehearse.rehearse"),
     ladder=ladder,
-    display=Display(artifact="model"),
+    display=DISPLAY,
 )

@@ -23,7 +23,7 @@ from ...outputs.provenance import JsonObject, write_provenance, write_seen
 from ...runtime.mesh import to_host
 from ...runtime.overlap import WriteBehind
 from ...runtime.spill import Spill
-from ...sketch.facts import damping_for
+from ...sketch.facts import damping_for, gradient_positions
 from ...sketch.layerwise import Batch, LayerwiseSketcher
 from ...sketch.recipe import Recipe
 from ...sketch.store import SKETCH_FOLDER, Sketch, SketchWriter, placeholder_sketch
@@ -78,9 +78,12 @@ def run(settings: Settings, context: Context) -> Metrics:
     if writer:
         writer.finish()
     sources = settings.model, scratch
-    folder = publish_model(model, context.output, "yaqa.quantize", settings, *sources, pending=rounder.results())
+    folder = publish_model(
+        model, context.output, "yaqa.quantize", settings, *sources, pending=rounder.results(), grids=plan.grids
+    )
     method = "ldlq" if settings.sketch == "ldlq" else "yaqa"
-    return {"method": method, **as_metrics(counts), **plan.finish(settings, folder, context)}
+    metrics = plan.finish(settings, folder, rounder, gradient_positions(scratch), context)
+    return {"method": method, **as_metrics(counts), **metrics}
 
 
 def _record_calibration(folder: Path, settings: Settings, corpus: Corpus, counts: JsonObject) -> None:

@@ -20,7 +20,7 @@ from ...spec.schema import Task, describe_point
 from ...store.costs import is_spent, money, total_cost
 from ...store.key_changes import name_some
 from ...store.records import State, TaskStatus
-from .text import clock, local_time, notify, print_json, printable, say, show, table
+from .text import clock, folded_table, local_time, notify, print_json, printable, say, show, table
 
 _LAST_LINES = 15
 _LONGEST_LINE = 500
@@ -55,7 +55,7 @@ def print_summary(handle: RunHandle, *, as_json: bool) -> None:
         if note := brevity_note(handle.run, handle.tasks()):
             notify(f"note: {note}")
         large = ((task, status) for task, status in handle.tasks() if len(status.metrics) > _MOST_INLINE_METRICS)
-        tables = _task_table(handle), *starmap(table, metric_tables(large))
+        tables = _task_table(handle), *starmap(folded_table, metric_tables(large))
         parts = _heading(handle), *tables, _picks(handle), _resumes(handle), _artifacts(handle)
         click.echo("\n\n".join(filter(None, parts)))
 

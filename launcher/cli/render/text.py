@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import re
+import shutil
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -53,6 +54,22 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     columns = [column for column in zip(map(printable, header), *cells, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True))
+
+
+def folded_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """A table that is wider than the terminal is given in parts, each with the first column. A pipe gets it whole."""
+    if not sys.stdout.isatty():
+        return table(header, rows)
+
+    def part(first: int, stop: int) -> str:
+        return table([header[0], *header[first:stop]], [[row[0], *row[first:stop]] for row in rows])
+
+    parts, first, width = [], 1, shutil.get_terminal_size().columns
+    for column in range(2, len(header)):
+        if max(map(len, part(first, column + 1).split("\n"))) > width:
+            parts.append(part(first, column))
+            first = column
+    return "\n\n".join([*parts, part(first, len(header))])
 
 
 def show(value: object) -> str:

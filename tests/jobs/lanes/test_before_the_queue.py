@@ -45,7 +45,7 @@ def test_planned_shapes_are_the_models(tiny_folder, imported, model):
         ("quantize.with.layers=[{match: '*.dwn_proj', bits: 8}]", "layers: '*.dwn_proj' matches no layer"),
         ("quantize.with.layers=[{match: lm_head, bits: 8}]", "Set `embedding_bits`"),
         ("quantize.with.size_mib=0.1", "size_mib: the smallest model with these settings takes 0.11 MiB"),
-        ("quantize.with.bits=6", "Choose from: 4, 8."),
+        ("quantize.with.bits=7", "Choose from: 2, 3, 4, 5, 6, 8."),
         ("train.with.original=${output:quantize}", "original: this model is quantized"),
         ("train.with.original=other", "original: the student is made from"),
     ],

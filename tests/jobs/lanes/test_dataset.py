@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from random_model import made_up_text
 from stock import interrupted_at, stock_log_probs, write_records
+from workspaces import ROOT
 
 from launcher.lane import Shard
 from launcher_jobs.data.dataset import Dataset, shard_paths
@@ -96,3 +97,23 @@ def test_a_data_set_goes_on_from_its_last_shard(run_lane, imported, texts, datas
     run_lane("qad.dataset", {"output": tmp_path, "progress": lambda _, __, total: totals.append(total)}, **settings)
     assert totals == [32]
     assert [path.read_bytes() for path in shard_paths(tmp_path)] == [path.read_bytes() for path in shard_paths(dataset)]
+
+
+def test_the_teacher_continues_the_openings_that_are_mixed_in(run_lane, imported, model, texts, tmp_path):
+    output, _ = run_lane("qad.dataset", model=imported, data=texts / "train.txt", samples=16, tokens=32, mix_in=0.25)
+    rows = Dataset(output).sequences(range(16))
+    assert np.bincount(rows.sources).tolist() == [12, 4]
+    openings = [
+        json.loads(line)["text_to_continue"] for line in (ROOT / "jobs/inputs/openings.jsonl").read_text().splitlines()
+    ]
+    for row, opening in zip(np.flatnonzero(rows.sources), openings, strict=False):
+        assert rows.tokens[row, : rows.starts[row]].tolist() == model.token_codec.encode_text(opening)[:16]
+        assert rows.lengths[row] > rows.starts[row]
+
+    # They do not fill the place of data that runs out.
+    (short := tmp_path / "short.jsonl").write_text('{"text": "the old river"}\n' * 6)
+    warnings = []
+    _, metrics = run_lane(
+        "qad.dataset", {"warn": warnings.append}, model=imported, data=short, samples=16, tokens=32, mix_in=0.25
+    )
+    assert metrics["samples"] == 8 and len(warnings) == 1 and "gives 8 sequences, not the 16" in warnings[0]

@@ -36,7 +36,12 @@ def test_the_scores_are_those_of_stock_lalamos_forward_pass(run_lane, texts, tmp
     nats = -np.take_along_axis(actual, tokens[:, 1:, None], -1)
     text_bytes = sum(len(codec.decode_tokens(row[1:].tolist()).encode()) for row in tokens)
     assert metrics["tokens"] == 1000
-    assert metrics["kl"] == pytest.approx((np.exp(expected) * (expected - actual)).sum(-1).mean(), rel=1e-3)
+    divergences = (np.exp(expected) * (expected - actual)).sum(-1)
+    assert metrics["kl"] == pytest.approx(divergences.mean(), rel=1e-3)
+    assert metrics["kl_se"] == pytest.approx(divergences.mean(1).std(ddof=1) / math.sqrt(5), rel=1e-2)
+    assert [metrics["kl_median"], metrics["kl_p99"]] == pytest.approx(np.percentile(divergences, [50, 99]), rel=1e-2)
+    loss_error = nats.mean((1, 2)).std(ddof=1) / math.sqrt(5)
+    assert metrics["perplexity_se"] == pytest.approx(metrics["perplexity"] * loss_error, rel=1e-2)
     assert metrics["perplexity"] == pytest.approx(math.exp(nats.mean()), rel=1e-4)
     assert metrics["bits_per_byte"] == pytest.approx(nats.sum() / math.log(2) / text_bytes, rel=1e-4)
     assert metrics["top1_agreement"] == pytest.approx((expected.argmax(-1) == actual.argmax(-1)).mean(), abs=2e-3)
@@ -84,7 +89,7 @@ def test_the_few_programs_are_all_compiled_ahead(run_lane, imported, texts, tmp_
         run_lane("eval", {"parallel": parallel}, **given)
         later = compiled()
     # One for each shape of matrix in a layer. The last norm is a block too.
-    assert ahead == {"dequantize": 4, "embed_tokens": 1, "run_block": 2, "hidden_state_error": 1, "sum_scores": 1}
+    assert ahead == {"dequantize": 4, "embed_tokens": 1, "run_block": 2, "hidden_state_error": 1, "token_scores": 1}
     assert not later
 
 
@@ -99,6 +104,41 @@ def test_each_device_does_its_share_of_the_arithmetic(imported, texts, tmp_path)
             return sum(traced.lower().compile().cost_analysis()["flops"] for traced in programs.values())
 
     assert flops("data") == pytest.approx(flops("replicated") / 2, rel=0.05)
+
+
+def test_each_source_has_the_figures_that_it_has_alone(run_lane, imported, quantized, texts, tmp_path):
+    chats = write_lines(
+        tmp_path / "chats.jsonl", *({"prompt": "why", "completion": made_up_text(row, 4)} for row in range(50, 54))
+    )
+    given = {"model": quantized, "original": imported, "tokens": 32}
+    output, _ = run_lane("eval", **given, data=(texts / "test.txt", chats), samples=8)
+    for figures, source in zip(
+        json.loads((output / "sources.json").read_text()), (texts / "test.txt", chats), strict=True
+    ):
+        _, alone = run_lane("eval", **given, data=source, samples=4)
+        assert figures.pop("source") == str(source) and figures["samples"] == 4
+        assert figures == pytest.approx({name: alone[name] for name in figures}, rel=1e-3)
+
+
+def test_with_no_original_there_is_perplexity_alone(run_lane, imported, quantized, texts):
+    given = {"model": quantized, "data": texts / "test.txt", "tokens": 32}
+    alone, compared = run_lane("eval", **given)[1], run_lane("eval", **given, original=imported)[1]
+    assert alone.pop("activations") == compared.pop("activations")
+    assert alone == pytest.approx({name: compared[name] for name in alone}, rel=1e-5)
+    assert set(compared) - set(alone) == {"kl", "kl_se", "kl_median", "kl_p99", "original_perplexity", "top1_agreement"}
+    with pytest.raises(LaneError, match="prompts with no answers"):
+        run_lane("eval", model=quantized, data="builtin:prompts")
+
+
+def test_the_answers_are_each_models_first_choices(run_lane, imported, quantized, model, texts):
+    output, _ = run_lane("eval", model=quantized, original=imported, data=texts / "test.txt", tokens=8, answers=2)
+    answers, decode = json.loads((output / "answers.json").read_text()), model.token_codec.tokenizer.decode
+    rows = np.reshape(model.token_codec.encode_text((texts / "test.txt").read_text())[:16], (2, 8))
+    assert [each["prompt"] for each in answers] == [decode(row[:4].tolist()).strip() for row in rows]
+    for name, folder in (("original", imported), ("model", quantized)):
+        for position in range(4, 8):
+            rows[:, position] = stock_log_probs(folder, rows)[:, position - 1].argmax(-1)
+        assert [each[name] for each in answers] == [decode(row[4:].tolist()) for row in rows]
 
 
 def test_only_answers_are_scored(run_lane, imported, model, tmp_path):

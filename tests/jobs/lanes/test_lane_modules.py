@@ -39,8 +39,8 @@ def test_each_logged_curve_has_a_title(run_lane, imported, quantized, dataset, t
         context = {"log": lambda step, logged=logged, **values: logged.update(values)}
         _, metrics = run_lane(name, context, model=quantized, **settings)
         assert logged == set(load_lane(name).display.curves)
-    (scatter,) = load_lane("eval").display.scatters
-    assert {scatter.x_metric, scatter.y_metric} <= set(metrics)
+    by_size, by_bits = load_lane("eval").display.scatters
+    assert {by_size.x_metric, by_size.y_metric, by_bits.x_metric, by_bits.y_metric} <= set(metrics)
 
 
 def test_loading_the_lanes_imports_nothing_of_the_lanes_extra():

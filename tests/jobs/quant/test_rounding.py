@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from grids import GRIDS
 from lalamo.compressed.hybrid import HybridSpec
 from lalamo.compressed.int import IntSpec
 from lalamo.compressed.utils.block_ldl import block_ldl
@@ -15,9 +16,10 @@ from launcher_jobs.model.layers import stored_weights
 from launcher_jobs.quant.grid import looped_pass, round_groups
 from launcher_jobs.quant.grid_kernel import unrolled_pass
 from launcher_jobs.quant.packing import Quantized, from_lalamo, rotation_signs, to_lalamo
-from launcher_jobs.quant.quantizer import Matrix, Method, quantize_batch
+from launcher_jobs.quant.quantizer import Matrix, Method, quantize_batch, round_on_device
 from launcher_jobs.quant.rounding import feedback_matrix
 from launcher_jobs.runtime.mesh import on_device, on_host
+from launcher_jobs.sketch.blocks import split_outputs
 from launcher_jobs.sketch.fisher import Factors
 
 EXACT = NumberFormat(scale_dtype="float32")
@@ -208,14 +210,67 @@ def test_the_search_keeps_degenerate_groups_exact():
     np.testing.assert_array_equal(decompressed(result), weights)
 
 
-def test_the_kernels_pass_is_the_loops():
+@pytest.mark.parametrize("grid", [NumberFormat(), GRIDS["signed 3 bits"], GRIDS["a table"]])
+def test_the_kernels_pass_is_the_loops(grid):
     """Its arithmetic, on plain arrays. test_check.py lowers the kernel, and benchmarks/rounding.py runs it."""
     generator = np.random.default_rng(0)
     groups, samples = generator.standard_normal((50, 32), np.float32), generator.standard_normal((32, 40), np.float32)
     lower = np.linalg.cholesky(samples @ samples.T)
     scales, zero_points = generator.uniform(0.2, 0.4, (50, 3)).astype(np.float32), np.full((50, 3), 7, np.float32)
+    if grid.levels:
+        scales, zero_points = scales / 16, np.full_like(scales, grid.middle_code)
     relative = np.where(np.eye(32, dtype=bool), lower, lower / np.diagonal(lower))
-    codes, cost = unrolled_pass(lambda i: groups[:, i, None], relative.item, scales, zero_points, 32, 15)
-    expected_codes, expected_cost = looped_pass(groups, lower[None], scales, zero_points, 15)
+    codes, cost = unrolled_pass(lambda i: groups[:, i, None], relative.item, scales, zero_points, grid)
+    expected_codes, expected_cost = looped_pass(groups, lower[None], scales, zero_points, grid)
     np.testing.assert_array_equal(codes, expected_codes)
     np.testing.assert_allclose(cost, expected_cost, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GRIDS)
+def test_every_grid_is_rounded_onto_and_stored_exactly(name):
+    # So small that float16 scales are subnormal in some rows.
+    grid, weights = GRIDS[name], normal(32, 64) * np.geomspace(1e-4, 1, 32, dtype=np.float32)[:, None]
+    weights[0], inputs = 0, factor(64)
+    nearest, searched = quantize(weights, grid=grid), quantize(weights, Factors(inputs), grid, candidates=8)
+    for result in (nearest, searched):
+        codes, scales, _ = result.rounded
+        assert set(np.unique(codes)) <= set(grid.codes) and {grid.codes[0], grid.codes[-1]} <= set(np.unique(codes))
+        assert (scales == scales.astype(jnp.dtype(grid.scale_dtype))).all() and (scales < 0).any() == grid.signed_scales
+        stored, values = decompressed(result), np.reshape(result.rounded.values(), weights.shape)
+        assert (np.abs(stored - values) <= 1e-6 * grid.float_offset * np.abs(values).max(1, keepdims=True)).all()
+    levels = (np.array(grid.codes) - nearest.rounded.zero_points[..., None]) * nearest.rounded.scales[..., None]
+    distances = np.abs(weights.reshape(32, -1, grid.group_size, 1) - levels[:, :, None]).min(-1).reshape(weights.shape)
+    np.testing.assert_allclose(np.abs(decompressed(nearest) - weights), distances, rtol=1e-3, atol=1e-6)
+    factors = Factors(inputs, np.eye(32))
+    assert objective(weights, decompressed(searched), factors) < 0.8 * objective(
+        weights, decompressed(nearest), factors
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"), [("a table", 4.5), ("float offsets", 5), ("signed 4 bits", 4.5), ("3 bits", 3 + 19 / 32)]
+)
+def test_bits_per_weight_are_those_of_llama_cpps_types(name, bits):
+    """IQ4_NL, Q4_1 and Q4_0, and then a grid with whole zero points."""
+    assert GRIDS[name].bits_per_weight == bits == 8 * GRIDS[name].true_bytes((64, 128)) / (64 * 128)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blocks", [0, 1, 2])
+def test_the_predicted_divergence_is_the_damped_objective(blocks):
+    weights, inputs, outputs = normal(128, 96), 5 * factor(96), np.eye(128, dtype=np.float32)
+    stored = Factors(inputs[np.tril_indices(96)])
+    if blocks:
+        parts = [(1 + 3 * block) * factor(128 // blocks, seed=block + 3) for block in range(blocks)]
+        lower = np.stack([part[np.tril_indices(len(part))] for part in parts])
+        stored = stored._replace(output=lower if blocks > 1 else lower[0])
+        for rows, part in zip(split_outputs(np.arange(128), blocks), parts, strict=True):
+            outputs[np.ix_(rows, rows)] = (part + 0.5 * np.diag(part).mean() * np.eye(len(part))) / 1.5
+    signs, predictions = rotation_signs(128, 96, hadamard=True), []
+    with on_device(jax.devices()[0]):
+        arguments = 1, signs, EXACT, Method(0.1, 0.5, reorder=True), pytest.fail, predictions.append
+        (rounded,) = round_on_device([Matrix("a layer", weights, stored)], *arguments)
+    damped = Factors((inputs + 0.1 * np.diag(inputs).mean() * np.eye(96)) / 1.1, outputs)
+    expected = objective(weights, decompressed(Quantized(rounded, signs, EXACT)), damped) / (2 * np.trace(outputs))
+    assert np.asarray(predictions[0])[0] == pytest.approx(expected, rel=0.05)

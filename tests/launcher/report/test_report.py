@@ -11,8 +11,9 @@ from workspaces import Workspace
 
 MARKUP = "</title></svg><img src=x onerror=alert(1)><script>alert(1)</script>\x1b[31m"
 LANE = """
+    import json
     from dataclasses import dataclass
-    from launcher.lane import Curve, Display, Lane, Scatter
+    from launcher.lane import Curve, Display, Lane, Listing, Scatter
 
     @dataclass(frozen=True)
     class Settings:
@@ -24,10 +25,13 @@ LANE = """
             context.log(step, train_kl=1 / (settings.bits + step), broken=float("nan"))
         for layer in range(4):
             context.log(layer, error_by_layer=layer / settings.bits, **{settings.note: 1})
+        parts = {"small": {"cost": 1, "none": None}, "unknown": {"cost": None}, settings.note: {"cost": settings.bits}}
+        (context.output / "parts.json").write_text(json.dumps(parts) if settings.bits < 8 else "[1]")
         return {"kl": 1 / settings.bits, "size_mib": 10 * settings.bits, "note": settings.note, "formula": "=1+1"}
 
     curves = {"train_kl": Curve("Training loss"), "error_by_layer": Curve("Error by layer", "layer")}
-    display = Display(curves=curves, scatters=(Scatter("KL against size", "size_mib", "kl", "size (MiB)"),))
+    listings = Listing("Costly parts", "parts.json", largest_first="cost"), Listing("Never written", "other.json")
+    display = Display(curves=curves, listings=listings, scatters=(Scatter("KL against size", "size_mib", "kl", "size (MiB)"),))
     LANE = Lane(summary="", settings=Settings, run=run, display=display)
 """
 
@@ -91,6 +95,17 @@ def test_the_page_in_a_browser(runs):
         for name in ("Training loss", "Error by layer"):
             lines = page.get_by_role("img", name=name).locator("polyline").all()
             assert len(lines) == 2 and all(line.bounding_box()["width"] > 200 for line in lines)
+        listing, text = page.locator(".listing"), page.inner_text("body")
+        assert listing.locator("th").all_inner_texts() == ["name", "cost"] and "Never written" not in text
+        assert [cell[:7] for cell in listing.locator("td").all_inner_texts()] == [
+            MARKUP[:7],
+            "4",
+            "small",
+            "1",
+            "unknown",
+            "",
+        ]
+        assert "parts.json is left out: it must be a list of objects" in text
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
         page.goto((workspace.path / "two.html").as_uri())
         assert page.get_by_role("row", name="train.1 with.bits 8 2").is_visible()

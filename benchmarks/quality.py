@@ -2,6 +2,7 @@
 
 The peers are installed under .tools, each in its own environment. Times are of whole processes, one at a time. Every
 model is loaded by lalamo and scored in float32 by the same code. Our later runs reuse the first one's sketch and model.
+The folder also gets report.html, which plots each method's KL against its size.
 """
 
 import argparse
@@ -11,10 +12,15 @@ import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from jinja2 import Environment, PackageLoader
+
 from launcher.cli.render.text import table
+from launcher.report.charts import Chart, Style
+from launcher_jobs.formats import NumberFormat
 
 ROOT = Path(__file__).parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,6 +31,8 @@ STEPS = ("rtn", "quantize", "dataset", "train", "eval_rtn", "eval_yaqa", "eval_q
 # Our lanes run as under a T4's settings, in float32 like the peers.
 OURS = {
     "ours": (["quantize"], []),
+    # Formats are allotted by layer, to the size of the uniform format.
+    "ours, allotted": (["quantize"], []),
     "ours, no rotation": (["quantize"], ["steps.quantize.with.hadamard=false"]),
     "nearest": (["rtn"], []),
     "ours, after QAD": (["quantize", "dataset", "train"], []),
@@ -52,26 +60,32 @@ def run(command: list[Any], folder: Path) -> bytes:
     return subprocess.run(command, cwd=folder, env=env, check=True, stdout=subprocess.PIPE).stdout
 
 
-def quantize(name: str, corpus: Path, folder: Path) -> dict[str, Any]:
+def quantize(name: str, bits: int, corpus: Path, folder: Path) -> dict[str, Any]:
+    size = NumberFormat(bits).bits_per_weight
+    format = [f"steps.{step}.with.bits={bits}" for step in ("rtn", "quantize")]
+    if name == "ours, allotted":
+        format = [f"steps.quantize.with.bits_per_weight={size}"]
     if name in PEERS:
         sys.path.append(str(ROOT / "tests/support"))
         import environments
 
-        script, output = ROOT / "benchmarks/peers/quantize.py", folder / name
+        script, output = ROOT / "benchmarks/peers/quantize.py", folder / f"{name}-{bits}"
         python = environments.built(name, sys.executable, [PEERS[name]])
         started = time.monotonic()
-        run([python, "-P", script, name, MODEL, corpus / "wiki.valid.raw", "128", "256", output], folder)
+        run([python, "-P", script, name, MODEL, corpus / "wiki.valid.raw", "128", "256", output, str(bits)], folder)
     elif name in COMPACT:
         from compact_sketches import write_compact
 
         calibration, compact = Path(run_ours([], [], corpus, folder)["calibrate"]), folder / name.split(", ")[1]
-        write_compact(calibration, compact, *COMPACT[name])
+        if not compact.exists():
+            write_compact(calibration, compact, *COMPACT[name])
         started = time.monotonic()
-        output = Path(run_ours(["quantize"], [f"steps.quantize.with.sketch={compact}"], corpus, folder)["quantize"])
+        overrides = [*format, f"steps.quantize.with.sketch={compact}"]
+        output = Path(run_ours(["quantize"], overrides, corpus, folder)["quantize"])
     else:
         (steps, overrides), started = OURS[name], time.monotonic()
-        output = Path(run_ours(steps, overrides, corpus, folder)[steps[-1]])
-    return {"model": str(output), "seconds": round(time.monotonic() - started)}
+        output = Path(run_ours(steps, [*format, *overrides], corpus, folder)[steps[-1]])
+    return {"method": name, "bits_per_weight": size, "model": str(output), "seconds": round(time.monotonic() - started)}
 
 
 def score(results: dict[str, Any], text: Path) -> None:
@@ -104,19 +118,35 @@ def score(results: dict[str, Any], text: Path) -> None:
         result[text.name] = {"kl": kl, "perplexity": math.exp(loss), "original": math.exp(original_loss)}
 
 
+def plot(results: dict[str, Any]) -> str:
+    """A page with a chart for each text, drawn as in `launch report`."""
+    charts = []
+    for text in TEXTS:
+        series = defaultdict(list)
+        for result in sorted(results.values(), key=lambda result: result["bits_per_weight"]):
+            series[result["method"]].append((result["bits_per_weight"], result[text]["kl"]))
+        charts.append(Chart(f"KL against size, on {text}", "bits per weight", series, Style.DOTS_AND_MEANS))
+    page = (
+        '{% import "figures.html" as figures %}<!doctype html><meta charset="utf-8"><title>KL against size</title>'
+        '<style>{% include "page.css" %}</style>{% for chart in charts %}{{ figures.chart(chart) }}{% endfor %}'
+    )
+    return Environment(loader=PackageLoader("launcher.report"), autoescape=True).from_string(page).render(charts=charts)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help=f"a folder with wiki.valid.raw, {' and '.join(TEXTS)}")
     parser.add_argument("folder", type=Path, help="for the models; what an earlier run left here is not done again")
     parser.add_argument("--only", action="append", choices=METHODS, help="make only this model; may be repeated")
+    parser.add_argument("--bits", type=int, choices=(2, 3, 4, 8), default=4, help="of each code; the default is 4")
     options = parser.parse_args()
     corpus, folder = options.corpus.absolute(), options.folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
     record = folder / "results.json"
     results = json.loads(record.read_text()) if record.exists() else {}
     for name in options.only or METHODS:
-        if name not in results:
-            results[name] = quantize(name, corpus, folder)
+        if (label := f"{options.bits} bits, {name}") not in results:
+            results[label] = quantize(name, options.bits, corpus, folder)
             record.write_text(json.dumps(results, indent=2))
     for text in TEXTS:
         if unscored := {name: result for name, result in results.items() if text not in result}:
@@ -129,6 +159,7 @@ def main() -> None:
     ]
     print(table(("method", "seconds", "KL", "perplexity", "KL in Japanese"), rows))
     print(f"The original's perplexity is {next(iter(results.values()))[english]['original']:.2f}.")
+    (folder / "report.html").write_text(plot(results), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Quantizes a model with a peer, and saves its dequantized float32 weights as a Hugging Face folder.
 
-It runs in the peer's own environment: quantize.py gptq|autoround MODEL TEXT SAMPLES TOKENS OUTPUT. Every decoder linear
-layer becomes asymmetric int4 in groups of 32, from the first SAMPLES windows of TOKENS tokens of TEXT.
+It runs in the peer's own environment: quantize.py gptq|autoround MODEL TEXT SAMPLES TOKENS OUTPUT [BITS]. Every decoder
+linear layer becomes asymmetric integers in groups of 32, from the first SAMPLES windows of TOKENS tokens of TEXT.
 """
 
 import shutil
@@ -21,12 +21,12 @@ def windows_of(text: Path, tokenizer: Any, samples: int, tokens: int) -> torch.T
     return torch.tensor(ids[: samples * tokens]).reshape(samples, tokens)
 
 
-def gptq(model: Any, tokenizer: Any, windows: torch.Tensor) -> None:
+def gptq(model: Any, tokenizer: Any, windows: torch.Tensor, bits: int) -> None:
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
 
-    weights = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 32}
+    weights = {"num_bits": bits, "type": "int", "symmetric": False, "strategy": "group", "group_size": 32}
     oneshot(
         model=model,
         processor=tokenizer,
@@ -37,7 +37,7 @@ def gptq(model: Any, tokenizer: Any, windows: torch.Tensor) -> None:
     )
 
 
-def autoround(model: Any, tokenizer: Any, windows: torch.Tensor) -> None:
+def autoround(model: Any, tokenizer: Any, windows: torch.Tensor, bits: int) -> None:
     from auto_round import AutoRound
 
     # Its own default batch of 8 takes four times as long.
@@ -46,7 +46,7 @@ def autoround(model: Any, tokenizer: Any, windows: torch.Tensor) -> None:
     AutoRound(
         model,
         tokenizer,
-        scheme="W4A16",
+        scheme=f"W{bits}A16",
         group_size=32,
         sym=False,
         dataset=dataset,
@@ -56,19 +56,19 @@ def autoround(model: Any, tokenizer: Any, windows: torch.Tensor) -> None:
     ).quantize()
 
 
-def main(method: str, name: str, text: str, samples: str, tokens: str, output: str) -> None:
+def main(method: str, name: str, text: str, samples: str, tokens: str, output: str, bits: str = "4") -> None:
     source = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(source)
     names = [name for name, _ in model.named_parameters()]
     windows = windows_of(Path(text), tokenizer, int(samples), int(tokens))
-    {"gptq": gptq, "autoround": autoround}[method](model, tokenizer, windows)
+    {"gptq": gptq, "autoround": autoround}[method](model, tokenizer, windows, int(bits))
 
     weights = {name: model.get_parameter(name).detach().float().contiguous() for name in names}
     for name, matrix in weights.items():
         if name.endswith("_proj.weight"):
             levels = (matrix.reshape(-1, 32).sort().values.diff() != 0).sum(1).max() + 1
-            assert levels <= 16, f"{name} is not quantized: one of its groups has {levels} values"
+            assert levels <= 2 ** int(bits), f"{name} is not quantized: one of its groups has {levels} values"
     partial = Path(tempfile.mkdtemp(dir=Path(output).parent))
     for path in source.glob("*.json"):
         shutil.copyfile(path, partial / path.name)

@@ -29,7 +29,9 @@ def imported_modules(path):
 
 
 # The launcher's child process, which runs a lane, writes TensorBoard's files with a package from `lanes`.
-@pytest.mark.parametrize(("folder", "extras"), [("launcher", ["slurm", "modal", "lanes"]), ("jobs", ["lanes"])])
+@pytest.mark.parametrize(
+    ("folder", "extras"), [("launcher", ["slurm", "modal", "lanes"]), ("jobs", ["lanes", "lm-eval"])]
+)
 def test_every_imported_package_is_declared(folder, extras):
     providers, allowed = packages_distributions(), declared(*extras)
     third_party = {
@@ -38,9 +40,10 @@ def test_every_imported_package_is_declared(folder, extras):
         for module in imported_modules(path)
         if module not in sys.stdlib_module_names | OURS
     }
+    # A package that is not installed here, as lm-eval is not, must be declared by its module's name.
     undeclared = {
         module: path
         for module, path in third_party.items()
-        if not allowed & set(map(canonicalize_name, providers.get(module, ())))
+        if not allowed & set(map(canonicalize_name, providers.get(module, [module])))
     }
     assert len(third_party) > 5 and undeclared == {}

@@ -122,6 +122,7 @@ def overrides(job: Job, model: Path, steps: tuple[str, ...]) -> list[str]:
     return [
         *(f"vars.{name}={value}" for name, value in sizes.items()),
         "steps.train.with={model: '${output:rtn}', learning_rate: 0.001, zero_point_learning_rate: 0.001}",
+        "steps.dataset.with.mix_in=0",
         f"steps.yaqa={json.dumps(YAQA)}",
         *(f"steps.{job.step}.with.{name}={value}" for name, value in job.settings.items()),
         *(f"steps.{name}=null" for name in others),

@@ -24,7 +24,7 @@ def peaks(folder: Path, samples: int) -> dict[str, float]:
     values = {"model": folder / "model", "data": folder / "data.txt", "eval_data": folder / "eval_data.txt"}
     values |= {"samples": samples, "train_samples": samples, "tokens": TOKENS, "steps": samples // 4}
     arguments = [f"vars.{name}={value}" for name, value in values.items()]
-    arguments += [f"steps.train.with.refit_samples={samples}"]
+    arguments += ["steps.dataset.with.mix_in=0"]
     arguments += [f"steps.eval_qad.with.samples={samples}", f"steps.eval_qad.with.tokens={TOKENS}"]
     arguments += [f"steps.{step}=null" for step in ("rtn", "eval_rtn", "eval_yaqa")]
     # One task at a time.

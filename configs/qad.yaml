@@ -5,8 +5,9 @@ extends: yaqa.yaml
 vars:
   # 24 prompts, whose answers are used for calibration, and then 96 chats that only distillation sees.
   data: builtin:starter
-  train_samples: 120   # sequences to distil on
-  steps: 6   # optimizer updates
+  eval_data: builtin:heldout_long
+  train_samples: 128   # sequences to distil on, of which a tenth are kept to validate on
+  steps: 2   # optimizer updates; they gain nothing on so little data, so raise this together with train_samples
 steps:
   dataset:
     lane: qad.dataset
@@ -15,7 +16,8 @@ steps:
       data: ${vars.data}
       samples: ${vars.train_samples}
       tokens: ${vars.tokens}
-      batch_size: 24
+      mix_in: 0.2   # the original model's own text in other languages and in code, so that these do not get worse
+      batch_size: 56   # all prompts at once
       seed: 1   # so that the prompts get different answers from those used for calibration
     resources: {cpus: 1}
   train:
@@ -27,7 +29,7 @@ steps:
       # These two follow the quantize step. With both set to null, there are only gradient updates.
       original: ${oc.select:steps.quantize.with.model,null}
       sketch: ${oc.select:steps.quantize.with.sketch,null}
-      refit_samples: 64
+      refit_samples: ${vars.train_samples}
       steps: ${vars.steps}
       validations: 1
       scale_learning_rate: 0.0002

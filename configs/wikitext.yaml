@@ -16,7 +16,7 @@ steps:
   quantize:
     resources: &whole {cpus: null}
   dataset:
-    with: {batch_size: 16}
+    with: {batch_size: 16, mix_in: 0}   # English alone
     resources: *whole
   train:
-    with: {refit_samples: "${vars.train_samples}", validation_samples: 16, validations: 4}
+    with: {validation_samples: 16, validations: 4}

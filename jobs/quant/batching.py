@@ -39,7 +39,7 @@ from .rotation import Signs
 
 # On CPU, a batch gains nothing once it outgrows the cache.
 # Each operation is small, so a few threads of our own beat XLA's.
-_CPU_BATCH_BYTES = 2**28
+_CPU_BATCH_BYTES = 2**24
 _CPU_THREADS = 4
 # The least damping for an embedding table that is also the head. Its factor describes only its use as the head, and
 # error feedback adds to the error of every row that is looked up.

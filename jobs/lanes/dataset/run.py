@@ -27,7 +27,7 @@ from ...outputs.files import remove_unfinished
 from ...outputs.provenance import write_provenance, write_seen
 from ...runtime.checkpoint import stoppable
 from ...runtime.compiled import rehearsing
-from ...runtime.mesh import axis_size
+from ...runtime.mesh import axis_size, is_cpu
 from ...runtime.overlap import WriteBehind
 from .settings import Settings
 
@@ -35,6 +35,8 @@ from .settings import Settings
 _MEMORY_BOUND_ROWS = 300
 # A forward pass over this many tokens keeps a device busy, and a larger one only takes more memory.
 _FORWARD_TOKENS = 16384
+# A CPU is kept busy by far fewer, and is slowed by every row of padding.
+_CPU_FORWARD_TOKENS = 512
 
 
 def run(settings: Settings, context: Context) -> Metrics:
@@ -100,8 +102,9 @@ def _complete(teacher: Rollouts, batch: Sequences, answers: Iterator[Answer]) ->
 
 def _forward_rows(teacher: Rollouts) -> int:
     """How many rows that need no answer go through the teacher at once."""
-    devices = axis_size(teacher.network.sharding, LogicalAxis.BATCH)
-    return min(teacher.batch_size, devices * max(1, _FORWARD_TOKENS // teacher.tokens))
+    sharding = teacher.network.sharding
+    tokens = _CPU_FORWARD_TOKENS if is_cpu(sharding.mesh.devices.flat[0]) else _FORWARD_TOKENS
+    return min(teacher.batch_size, axis_size(sharding, LogicalAxis.BATCH) * max(1, tokens // teacher.tokens))
 
 
 def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:

@@ -30,6 +30,7 @@ WHOLE_JOB = (
     "secrets=[]",
     "vars.train_samples=192",
     "vars.steps=20",
+    "steps.dataset.with.mix_in=0",
     "steps.train.with.refit_samples=64",
     "steps.train.with.validations=1",
 )

@@ -102,6 +102,9 @@ def test_a_model_that_is_too_large_for_one_card_is_streamed_or_split(shared, mon
     monkeypatch.setitem(shared.env, "LAUNCH_SITE", "medium.yaml")
     settings = {"model": "1b", "original": "1b", "tokens": 64, "batch_size": 1}
     assert one_step(shared, "eval", settings, "--gpu", "medium")["tasks"][0]["fits"]
+    # Tensor parallelism shares out the layers and not the embeddings, so it helps a model that is nearly all layers.
+    write_config(shared.path / "broad", **LLAMA_1B | {"vocabulary": 1024, "mlp": 32768})
+    settings |= {"model": "broad", "original": "broad"}
     (task,) = one_step(shared, "eval", settings, "--gpu", "little", status=3)["tasks"]
     assert task["remedies"][0] == "--gpu little:2 --parallel tensor"
 

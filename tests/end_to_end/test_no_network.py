@@ -23,6 +23,7 @@ def test_the_main_job_needs_no_network_on_the_nodes(workspace, slurm, tiny_folde
         *(f"steps.{step}=null" for step in ("rtn", "eval_rtn", "eval_yaqa")),
         "steps.quantize.with.layers=[{match: '*', bits: 16}, {match: '*.down_proj', bits: 4}]",
         "steps.eval_qad.with.samples=4",
+        "steps.dataset.with.mix_in=0",
     ]
     with serving_hub(workspace, repositories) as downloaded:
         hub = workspace.env["HF_ENDPOINT"]

@@ -60,11 +60,12 @@ def test_a_call_has_room_for_the_task_and_its_checkpoint_within_24_hours(time, t
 
 def test_the_plan_needs_no_account_and_pins_the_image(workspace, tiny_folder):
     workspace.write("launch-site.yaml", doc_examples("modal.md", "yaml")[0])
-    tasks = by_id(
-        workspace.json("plan", CONFIGS / "qad.yaml", f"vars.model={tiny_folder}", "--on", "modal", "--gpu", "h100")
-    )
+    # A remote plan compiles each step, so only one that needs a card is left.
+    without = [f"steps.{step}=null" for step in ("calibrate", "quantize", "eval_rtn", "eval_yaqa")]
+    job = CONFIGS / "yaqa.yaml", f"vars.model={tiny_folder}", *without
+    tasks = by_id(workspace.json("plan", *job, "--on", "modal", "--gpu", "h100"))
     assert all(
-        part in tasks["train"]["request"]
+        part in tasks["rtn"]["request"]
         for part in ('gpu="H100"', '"jax[cuda13]==', '"lalamo==0.17.0"', "timeout=86400")
     )
     assert "gpu=" not in tasks["import"]["request"]

@@ -24,6 +24,7 @@ ONE_SHAPE = "steps.quantize.with.layers=[{match: '*', bits: 16}, {match: '*.down
 # One card with float32 and one with bfloat16 compile the rest too: decoding, output factors, refits, trained weights.
 FEWER_PROGRAMS = [
     "vars.data=text.txt",
+    "steps.dataset.with.mix_in=0",
     "steps.calibrate.with.widest_output=0",
     "steps.train.with={learning_rate: 0, zero_point_learning_rate: 0, norm_learning_rate: 0}",
     "steps.train.with={original: null, sketch: null}",

@@ -16,10 +16,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader
-
 from launcher.cli.render.text import table
 from launcher.report.charts import Chart, Style
+from launcher.report.page import page_templates
 from launcher_jobs.formats import NumberFormat
 
 ROOT = Path(__file__).parent.parent
@@ -130,7 +129,7 @@ def plot(results: dict[str, Any]) -> str:
         '{% import "figures.html" as figures %}<!doctype html><meta charset="utf-8"><title>KL against size</title>'
         '<style>{% include "page.css" %}</style>{% for chart in charts %}{{ figures.chart(chart) }}{% endfor %}'
     )
-    return Environment(loader=PackageLoader("launcher.report"), autoescape=True).from_string(page).render(charts=charts)
+    return page_templates().from_string(page).render(charts=charts)
 
 
 def main() -> None:

@@ -21,17 +21,23 @@ from .plots import curve_charts, sweep_charts
 from .results import Results, brevity_note, phase_tables, run_table, task_table
 
 
-def render_page(comparison: Comparison) -> tuple[str, list[str]]:
-    """The page, and notes on what it leaves out. For two runs it has their differences."""
+def page_templates() -> Environment:
+    """The report's templates, with the tests and filters that they use."""
     templates = Environment(
         loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, finalize=_without_secrets
     )
     templates.tests["plottable"], templates.filters["cell"] = is_number, _cell
+    return templates
+
+
+def render_page(comparison: Comparison) -> tuple[str, list[str]]:
+    """The page, and notes on what it leaves out. For two runs it has their differences."""
     runs, (curves, notes), (sweeps, more_notes) = comparison.runs, curve_charts(comparison), sweep_charts(comparison)
     listings, listing_notes = listing_tables(comparison)
     notes += more_notes + listing_notes
     notes += filter(None, (brevity_note(results.run, results.tasks) for results in runs))
-    page = templates.get_template("page.html").render(
+    template = page_templates().get_template("page.html")
+    page = template.render(
         title=name_some(list(dict.fromkeys(results.run.record.name for results in runs))),
         overview=run_table(runs),
         means=comparison.mean_tables(),

@@ -15,7 +15,7 @@ from lalamo.modules import Decoder
 from lalamo.utils.sharding import LogicalAxis
 
 from ..runtime.compiled import compiled, current_rehearsal, size_bytes
-from ..runtime.mesh import axis_size, is_cpu, put_batch, put_replicated, to_host
+from ..runtime.mesh import axis_size, is_on_cpu, put_batch, put_replicated, to_host
 from . import forward
 from .caches import Cache, Span, cache_shapes, run_cached, zeros_for
 from .forward import Block, Network, SideInput
@@ -132,7 +132,7 @@ def stage_size(network: Network) -> int:
     gathers_weights = min(axis_size(sharding, axis) for axis in (LogicalAxis.BATCH, LogicalAxis.MATRIX)) > 1
     if gathers_weights or not network.is_resident:
         return 1
-    most = _STAGE_LAYERS["cpu" if is_cpu(sharding.mesh.devices.flat[0]) else "gpu"]
+    most = _STAGE_LAYERS["cpu" if is_on_cpu(sharding) else "gpu"]
 
     def cost(size: int) -> tuple[int, int]:
         """First the layers to compile beyond `most`, and then the calls in a step."""

@@ -10,7 +10,7 @@ import numpy as np
 from lalamo.utils.sharding import LogicalAxis
 
 from ..runtime.compiled import bytes_per_device
-from ..runtime.mesh import axis_size, batch_rows, is_cpu
+from ..runtime.mesh import axis_size, batch_rows, is_on_cpu
 from .decoding import LAST_SAMPLED, STEPS, Decoded, Slots, slot_bytes
 from .forward import Network
 from .targets import Targets, teacher_targets, top_k_targets
@@ -65,7 +65,7 @@ class _Round(NamedTuple):
 
 def useful_slots(network: Network, memory_bytes: int | None) -> int:
     """The most answers that are worth generating at once, over all devices."""
-    is_plain_cpu = memory_bytes is None and is_cpu(network.sharding.mesh.devices.flat[0])
+    is_plain_cpu = memory_bytes is None and is_on_cpu(network.sharding)
     return (_CPU_SLOTS if is_plain_cpu else _CARD_SLOTS) * axis_size(network.sharding, LogicalAxis.BATCH)
 
 

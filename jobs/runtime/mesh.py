@@ -28,6 +28,10 @@ def is_cpu(device: jax.Device) -> bool:
     return bool(device.platform == "cpu")
 
 
+def is_on_cpu(sharding: ShardingConfig) -> bool:
+    return is_cpu(sharding.mesh.devices.flat[0])
+
+
 def local_devices() -> Sequence[jax.Device]:
     """This node's devices. In a rehearsal these are the devices it stands in for."""
     return rehearsal.devices if (rehearsal := current_rehearsal()) else jax.local_devices()

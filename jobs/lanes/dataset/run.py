@@ -27,7 +27,7 @@ from ...outputs.files import remove_unfinished
 from ...outputs.provenance import write_provenance, write_seen
 from ...runtime.checkpoint import stoppable
 from ...runtime.compiled import rehearsing
-from ...runtime.mesh import axis_size, is_cpu
+from ...runtime.mesh import axis_size, is_on_cpu
 from ...runtime.overlap import WriteBehind
 from .settings import Settings
 
@@ -103,7 +103,7 @@ def _complete(teacher: Rollouts, batch: Sequences, answers: Iterator[Answer]) ->
 def _forward_rows(teacher: Rollouts) -> int:
     """How many rows that need no answer go through the teacher at once."""
     sharding = teacher.network.sharding
-    tokens = _CPU_FORWARD_TOKENS if is_cpu(sharding.mesh.devices.flat[0]) else _FORWARD_TOKENS
+    tokens = _CPU_FORWARD_TOKENS if is_on_cpu(sharding) else _FORWARD_TOKENS
     return min(teacher.batch_size, axis_size(sharding, LogicalAxis.BATCH) * max(1, tokens // teacher.tokens))
 
 

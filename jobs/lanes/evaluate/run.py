@@ -29,7 +29,7 @@ from ...outputs.provenance import read_seen
 from ...quant.packing import integer_formats
 from ...quant.sizes import size_metrics
 from ...runtime.compiled import rehearsing
-from ...runtime.mesh import axis_size, batch_rows
+from ...runtime.mesh import axis_size, batch_rows, is_on_cpu
 from .answers import answers_side_by_side, greedy_rollouts, prompt_of
 from .overlap import USE_OTHER_TEXT, is_real_overlap
 from .settings import ANSWERS_FILE, NEEDS_ANSWERS, SOURCES_FILE, Settings
@@ -140,8 +140,7 @@ def _place(
 
 def _width(network: Network, longest: int, tokens: int) -> int:
     """The tokens to pad rows to. On a card, some padding costs less than compiling what the rehearsal has not."""
-    is_cpu = network.sharding.mesh.devices.flat[0].platform == "cpu"
-    return int(longest) if is_cpu or _MOST_PADDING * longest < tokens else tokens
+    return int(longest) if is_on_cpu(network.sharding) or _MOST_PADDING * longest < tokens else tokens
 
 
 def _batches_at_once(networks: _Networks, rows: int, width: int, context: Context) -> int:

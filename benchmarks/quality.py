@@ -59,7 +59,7 @@ def run(command: list[Any], folder: Path) -> bytes:
     return subprocess.run(command, cwd=folder, env=env, check=True, stdout=subprocess.PIPE).stdout
 
 
-def quantize(name: str, bits: int, corpus: Path, folder: Path) -> dict[str, Any]:
+def quantize(name: str, bits: int, changes: list[str], corpus: Path, folder: Path) -> dict[str, Any]:
     size = NumberFormat(bits).bits_per_weight
     format = [f"steps.{step}.with.bits={bits}" for step in ("rtn", "quantize")]
     if name == "ours, allotted":
@@ -83,7 +83,7 @@ def quantize(name: str, bits: int, corpus: Path, folder: Path) -> dict[str, Any]
         output = Path(run_ours(["quantize"], overrides, corpus, folder)["quantize"])
     else:
         (steps, overrides), started = OURS[name], time.monotonic()
-        output = Path(run_ours(steps, [*format, *overrides], corpus, folder)[steps[-1]])
+        output = Path(run_ours(steps, [*format, *overrides, *changes], corpus, folder)[steps[-1]])
     return {"method": name, "bits_per_weight": size, "model": str(output), "seconds": round(time.monotonic() - started)}
 
 
@@ -138,6 +138,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="for the models; what an earlier run left here is not done again")
     parser.add_argument("--only", action="append", choices=METHODS, help="make only this model; may be repeated")
     parser.add_argument("--bits", type=int, choices=(2, 3, 4, 8), default=4, help="of each code; the default is 4")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of configs/wikitext.yaml")
     options = parser.parse_args()
     corpus, folder = options.corpus.absolute(), options.folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
@@ -145,7 +146,7 @@ def main() -> None:
     results = json.loads(record.read_text()) if record.exists() else {}
     for name in options.only or METHODS:
         if (label := f"{options.bits} bits, {name}") not in results:
-            results[label] = quantize(name, options.bits, corpus, folder)
+            results[label] = quantize(name, options.bits, options.set, corpus, folder)
             record.write_text(json.dumps(results, indent=2))
     for text in TEXTS:
         if unscored := {name: result for name, result in results.items() if text not in result}:

@@ -13,7 +13,7 @@ from ...store.runs import Run
 from ..backend import Activity
 from .arrays import job_name
 from .commands import slurm
-from .records import Records
+from .records import Records, Waves
 
 # Any other state can still lead to the task running.
 _ENDED = {
@@ -80,10 +80,13 @@ def activity(run: Run, ids: Mapping[str, str], queue: Mapping[str, Job], unfinis
         job.may_run or (job_id in open_jobs and (job.is_live or job.has_just_succeeded))
         for job_id, job in queue.items()
     )
+    # The exception is the job that has requeued itself to queue the rest. It is COMPLETING on its way to PENDING.
+    waves = Records(run).waves() if None in open_jobs else Waves()
+    is_active |= waves.keeper in queue and queue[str(waves.keeper)].is_live
     # Its submitter was killed before it could record it, or the record has yet to show here. It may have any task.
     known = set(ids.values())
     has_unknown_job = any(job.may_run and job_id not in known for job_id, job in queue.items())
-    refusal = Records(run).waves().refusal if None in open_jobs else None
+    refusal = waves.refusal
     ended, waiting = {}, {}
     for task_id in unfinished:
         job_id = ids.get(task_id)

@@ -94,8 +94,10 @@ def test_with_no_room_at_all_the_run_is_refused_and_can_be_resumed(slurm, worksp
 
 @pytest.mark.slow
 def test_at_max_job_count_the_last_job_stays_until_there_is_room(workspace, monkeypatch):
-    """Jobs that have ended count too, until Slurm forgets them."""
-    monkeypatch.setattr(slurm_cluster, "CONFIG", f"{slurm_cluster.CONFIG}MaxJobCount=4\nMinJobAge=2\n")
+    """Jobs that have ended count too, until Slurm forgets them. While the epilog runs, the one that stays is COMPLETING."""
+    workspace.fake_program("epilog", "/bin/sleep 2")
+    limits = f"MaxJobCount=4\nMinJobAge=2\nEpilog={workspace.path}/bin/epilog\n"
+    monkeypatch.setattr(slurm_cluster, "CONFIG", slurm_cluster.CONFIG + limits)
     with slurm_cluster.running_cluster() as cluster:
         workspace.env |= cluster.env
         assert Site(workspace, "slurm", cluster).run(sweep(workspace, 3))["state"] == "succeeded"

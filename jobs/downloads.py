@@ -9,6 +9,7 @@ from .inputs.checkpoints import weight_files
 from .inputs.data import WeightedSource, weighted_sources
 from .inputs.hub_assets import remembered
 from .inputs.hub_data import is_hub_data
+from .inputs.models import LICENSE_FILES
 from .inputs.reader import SourceReader
 from .inputs.records import PlainText
 from .tokens.files import download_tokenizer, has_tokenizer
@@ -49,11 +50,11 @@ def _read_rows(entry: WeightedSource, rows: float, tokens: int) -> None:
 
 
 def download_model(pinned: str) -> Path:
-    """The folder with the weights and tokenizer of `owner/name@commit`."""
+    """The folder with the weights, tokenizer, card and licence of `owner/name@commit`."""
     from huggingface_hub.constants import HF_HUB_CACHE  # The base install lacks it: see the note in inputs/models.py.
 
     def download() -> Path:
-        _snapshot(pinned, ["*.json", "*.safetensors", "*.txt"])
+        _snapshot(pinned, ["*.json", "*.safetensors", "*.txt", "README.md", *LICENSE_FILES])
         return download_tokenizer(pinned)
 
     def download_and_list() -> list[str]:
@@ -64,7 +65,7 @@ def download_model(pinned: str) -> Path:
         return [str(folder), *map(str, folder.rglob("*"))]
 
     with suppress(_Incomplete):
-        paths = list(map(Path, remembered(["downloaded model", 1, pinned, HF_HUB_CACHE], download_and_list)))
+        paths = list(map(Path, remembered(["downloaded model", 2, pinned, HF_HUB_CACHE], download_and_list)))
         if all(path.exists() for path in paths):
             return paths[0]
     return download()

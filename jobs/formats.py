@@ -11,6 +11,8 @@ from launcher.lane import LaneError
 UNQUANTIZED = 16
 # The Hadamard rotation mixes channels in blocks of this size.
 ROTATION_BLOCK: Final = 32
+# In llama.cpp's K types, the groups of this many weights measure their scales in one unit.
+SUPER_BLOCK: Final = 256
 # The fields of `NumberFormat` that settings can choose, and that layers.json shows.
 FORMAT_KEYS = ("bits", "group_size", "symmetric", "hadamard")
 
@@ -39,6 +41,11 @@ class NumberFormat:
     signed_scales: bool = False
     # For a symmetric grid that is not uniform: the 2**bits multiples of the scale, ascending, from -128 to 127.
     levels: tuple[int, ...] = ()
+    # Whether a symmetric grid leaves out that lowest level.
+    balanced: bool = False
+    # If not zero, a scale is an integer of this many bits times a float16 unit that its super-block shares, and so is
+    # an offset. lalamo holds the products, which are exact in float32.
+    multiplier_bits: int = 0
 
     def __post_init__(self) -> None:
         if self.float_offset if self.symmetric else self.signed_scales or self.levels:
@@ -67,16 +74,28 @@ class NumberFormat:
         if self.levels:
             return [self.middle_code + level for level in self.levels]
         lowest = self.middle_code - (1 << (self.bits - 1)) if self.symmetric else 0
-        return range(lowest, lowest + self.max_code + 1)
+        return range(lowest + self.balanced, lowest + self.max_code + 1)
+
+    @property
+    def largest_multiplier(self) -> int:
+        """The most units that a scale or an offset can be, if the format has units."""
+        return (1 << (self.multiplier_bits - self.signed_scales)) - 1
+
+    @property
+    def block_size(self) -> int:
+        """What the length of a row must be a multiple of."""
+        return SUPER_BLOCK if self.multiplier_bits else self.group_size
 
     @property
     def as_stored(self) -> "NumberFormat":
         """All that lalamo's file says of this grid."""
-        return replace(self, bits=self.stored_bits, signed_scales=False, levels=())
+        return replace(self, bits=self.stored_bits, signed_scales=False, levels=(), balanced=False, multiplier_bits=0)
 
     @property
     def _group_bits(self) -> int:
         scale_bits = 32 if self.scale_dtype == "float32" else 16
+        if self.multiplier_bits:
+            scale_bits = self.multiplier_bits + 16 * self.group_size // SUPER_BLOCK
         return scale_bits + (0 if self.symmetric else scale_bits if self.float_offset else self.bits)
 
     @property

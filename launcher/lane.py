@@ -252,7 +252,7 @@ class Listing:
 class Display:
     """How a lane's results are shown. A command's are shown with the defaults."""
 
-    # A folder in the output that the job is run for. A run's summary ends with its path.
+    # The folder in the output that the job is run for, or that file without its suffix. A run's summary ends with it.
     artifact: str | None = "model"
     # By the name given to `Context.log`. Any other curve has its name as its title.
     curves: Mapping[str, Curve] = field(default_factory=dict)

@@ -82,6 +82,13 @@ def torch_python():
 
 
 @pytest.fixture(scope="session")
+def llama_cpp():
+    return environments.llama_cpp() or pytest.skip(
+        "llama.cpp comes from conda-forge: install micromamba, mamba or conda"
+    )
+
+
+@pytest.fixture(scope="session")
 def old_jax_python():
     return environments.old_jax()
 

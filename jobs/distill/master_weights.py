@@ -134,6 +134,9 @@ def storable_scales(scales: Array, frozen: FrozenMatrix) -> Array:
 def round_master(master: MasterMatrix, frozen: FrozenMatrix) -> Rounded:
     """Exactly the codes, scales and zero points that would be stored, with straight-through gradients."""
     weights, log_gains, zero_points = (array.astype(jnp.float32) for array in master)
+    if frozen.format.multiplier_bits:
+        # These scales and offsets are small multiples of a unit, and no update is as large as the step to the next.
+        log_gains, zero_points = jax.lax.stop_gradient((log_gains, zero_points))
     format, scales = frozen.format, frozen.scales * jnp.exp(log_gains)
     stored_scales = storable_scales(jax.lax.stop_gradient(scales), frozen)
     if not format.symmetric:

@@ -16,8 +16,10 @@ type ModelSource = Path | str
 
 HUB_TIMEOUT_SECONDS = 20
 MODEL_HELP = "a hub id (`owner/name[@revision]`), a Hugging Face folder, a lalamo folder, or a step's output"
+HUB_ID = re.compile(r"(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>\S+))?")
+# The files in which a model's repository has its terms of use.
+LICENSE_FILES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 
-_HUB_ID = re.compile(r"(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>\S+))?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -59,7 +61,7 @@ def original_model(source: ModelSource | None, origin: Origin) -> ModelSource | 
 def original_config(model: ModelSource, origin: Origin) -> dict[str, Any]:
     """The config.json of a model, or of the model it will be made from. Empty if that cannot be read yet."""
     source = original_model(model, origin)
-    if isinstance(source, str) and (match := _HUB_ID.fullmatch(source)):
+    if isinstance(source, str) and (match := HUB_ID.fullmatch(source)):
         import huggingface_hub as hub
 
         cached = hub.try_to_load_from_cache(match["repo"], "config.json", revision=match["revision"])
@@ -73,7 +75,7 @@ def pin_model(source: ModelSource, key: str) -> ModelSource:
         if source.exists():
             read_config(model_folder(source), key)
         return source
-    match = _HUB_ID.fullmatch(source)
+    match = HUB_ID.fullmatch(source)
     if match is None:
         raise LaneError(f"{source!r} is neither a folder nor a hub id of the form owner/name.", key=key)
     repo, revision = match["repo"], match["revision"] or "main"

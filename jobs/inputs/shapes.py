@@ -28,7 +28,12 @@ class Shapes:
     other_values: int
     # The names of the float arrays that are not in `matrices`.
     other_arrays: list[str]
-    layers: list[LayerConfig]
+    # lalamo's config of the decoder.
+    config: dict[str, Any]
+
+    @property
+    def layers(self) -> list[LayerConfig]:
+        return list(self.config["transformer_config"]["layer_configs"])
 
 
 def planned_shapes(model: ModelSource, origin: Origin, key: str) -> Shapes | None:

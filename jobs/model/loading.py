@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
 from types import MappingProxyType
@@ -26,6 +26,7 @@ from ..downloads import download_config, download_model
 from ..inputs.checkpoints import SINGLE_FILE, weight_files
 from ..inputs.models import ModelSource, hub_repo, is_lalamo_folder, model_folder, original_model, read_config
 from ..inputs.shapes import value_bytes
+from ..outputs.base_model import base_model, copy_license_files
 from ..outputs.grids import Grids, read_grids, write_grids
 from ..outputs.model_card import write_model_card
 from ..outputs.provenance import read_provenance, read_seen, write_provenance, write_seen
@@ -46,7 +47,7 @@ def load_model(source: ModelSource) -> LanguageModel:
     Use `stored_weights`, `on_devices` and `publish_model` on it. lalamo's own methods, `save` among them, need
     `in_memory(model)`.
     """
-    folder = _folder(source)
+    folder = source_folder(source)
     with on_host() as host:
         if not is_lalamo_folder(folder):
             return huggingface.convert(folder, hub_repo(source), host)
@@ -63,15 +64,16 @@ def _parse_tokenizer(content: bytes) -> Tokenizer:
 
 def size_mib(source: ModelSource) -> float:
     """The size of the model's weight files."""
-    folder = _folder(source)
+    folder = source_folder(source)
     return sum((folder / name).stat().st_size for name in weight_files(folder)) / 2**20
 
 
 def model_grids(source: ModelSource) -> Grids:
-    return read_grids(_folder(source))
+    return read_grids(source_folder(source))
 
 
-def _folder(source: ModelSource) -> Path:
+def source_folder(source: ModelSource) -> Path:
+    """The folder with the model's files. A hub model is downloaded."""
     return model_folder(source) if isinstance(source, Path) else download_model(source)
 
 
@@ -90,20 +92,23 @@ def publish_model(
     output: Path,
     lane: str,
     settings: object,
-    *sources: ModelSource | None,
+    source: ModelSource,
+    *other_sources: Path | None,
     pending: PendingMatrices = MappingProxyType({}),
     grids: Grids = MappingProxyType({}),
 ) -> Path:
-    """Saves `model/` with its card. It inherits the provenance and the seen text of the folders among `sources`.
+    """Saves `model/` with its card. It inherits the licence of `source`, and every source's provenance and seen text.
 
     Each of `pending` is called once, in order, and makes a matrix that is saved in place of the model's own.
     """
     folder = output / "model"
     save_model(model, folder, pending)
     write_grids(folder, grids)
-    folders = [model_folder(source) for source in sources if isinstance(source, Path)]
-    write_provenance(folder, lane, settings, sources=folders)
-    write_model_card(folder, read_provenance(folder) or {})
+    folders = [model_folder(each) for each in (source, *other_sources) if isinstance(each, Path)]
+    base = base_model(source_folder(source), hub_repo(source))
+    write_provenance(folder, lane, settings, sources=folders, base_model=asdict(base))
+    write_model_card(folder, read_provenance(folder) or {}, base)
+    copy_license_files(source_folder(source), folder)
     write_seen(folder, map(read_seen, folders))
     return folder
 

@@ -1,7 +1,7 @@
 """Describes a model without its weights. The child process behind `inputs.shapes` runs this."""
 
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import lalamo  # noqa: F401 (it has to come before jax)
 
@@ -22,7 +22,8 @@ def describe(source: str) -> dict[str, object]:
     shapes = {layer_name(path): list(matrix.shape) for path, matrix in matrices.items()}
     in_matrices = sum(leaf.size for leaf in jax.tree.leaves(list(matrices.values())))
     arrays, others = len(jax.tree.leaves(model.decoder)), list(other_dtypes(model.decoder))
-    return vars(Shapes(shapes, arrays, model.parameters - in_matrices, others, layer_configs(model.decoder)))
+    config = cast(dict[str, Any], model.decoder.config.to_json())
+    return vars(Shapes(shapes, arrays, model.parameters - in_matrices, others, config))
 
 
 def other_dtypes(decoder: Decoder) -> dict[str, str]:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..formats import NumberFormat
-from .codes import nearest_code, storable_scale, storable_zero_point
+from ..formats import SUPER_BLOCK, NumberFormat
+from .codes import UNIT_DTYPE, Units, nearest_code, storable, storable_scale, storable_zero_point
 from .grid_kernel import WIDEST_GROUP, kernel_pass
 
 # The candidate grids are narrower than the min-max grid by between these numbers of quantization steps, and are shifted
@@ -43,42 +43,74 @@ def zero_point_dtype(format: NumberFormat) -> np.dtype:
     return np.dtype(np.float32 if format.float_offset else np.uint8)
 
 
-def round_groups(groups: Float[Array, "*rows groups group_size"], format: NumberFormat) -> Rounded:
-    """Rounds to nearest on lalamo's min-max grid, widened to include zero so that the zero point is a valid code.
+def _min_max_grids(groups: Float[Array, "*rows group_size"], format: NumberFormat) -> tuple[Array, Array]:
+    """Each group's scale before it is stored, and its lowest weight, or zero if that is lower.
 
     With signed scales, the weight that is furthest from zero gets the lowest level, as in llama.cpp.
     """
     low, high = jnp.minimum(groups.min(-1), 0), jnp.maximum(groups.max(-1), 0)
+    if not format.symmetric:
+        return (high - low) / format.max_code, low
+    lowest, highest = format.codes[0] - format.middle_code, format.codes[-1] - format.middle_code
+    furthest = jnp.where(high > -low, high, low)
+    return furthest / lowest if format.signed_scales else jnp.maximum(high, -low) / highest, low
+
+
+def units_of(groups: Float[Array, "*rows groups group_size"], format: NumberFormat) -> Units | None:
+    """The units with which each super-block can just hold its widest min-max grid. None for a format without units.
+
+    They are fixed before any error is fed back, because a super-block's groups are not rounded together.
+    """
+    if not format.multiplier_bits:
+        return None
+    count = SUPER_BLOCK // format.group_size
+
+    def unit(values: Array) -> Array:
+        largest = jnp.abs(values).reshape(*values.shape[:-1], -1, count).max(-1)
+        return jnp.repeat(storable(largest / format.largest_multiplier, UNIT_DTYPE), count, axis=-1)
+
+    return Units(*map(unit, _min_max_grids(groups, format)))
+
+
+def round_groups(
+    groups: Float[Array, "*rows groups group_size"], format: NumberFormat, units: Units | None = None
+) -> Rounded:
+    """Rounds to nearest on lalamo's min-max grid, widened to include zero so that the zero point is a valid code.
+
+    `units` are needed if the format has them and `groups` are not whole rows.
+    """
+    units = units or units_of(groups, format)
+    scales, low = _min_max_grids(groups, format)
+    scales = storable_scale(scales, format, units)
     if format.symmetric:
-        lowest, highest = format.codes[0] - format.middle_code, format.codes[-1] - format.middle_code
-        furthest = jnp.where(high > -low, high, low)
-        scales = furthest / lowest if format.signed_scales else jnp.maximum(high, -low) / highest
-        scales = storable_scale(scales, format)
         zero_points = jnp.full_like(scales, format.middle_code)
     else:
-        scales = storable_scale((high - low) / format.max_code, format)
-        zero_points = storable_zero_point(-low / scales, scales, format)
+        zero_points = storable_zero_point(-low / scales, scales, format, units)
     return Rounded(nearest_code(groups / scales[..., None] + zero_points[..., None], format), scales, zero_points)
 
 
-def _candidate_grids(groups: Float[Array, "*rows group_size"], format: NumberFormat, count: int) -> tuple[Array, Array]:
+def _candidate_grids(
+    groups: Float[Array, "*rows group_size"], format: NumberFormat, count: int, units: Units | None
+) -> tuple[Array, Array]:
     """`count` scales and zero points for each group, along a new last axis. The first pair is the min-max grid."""
-    nearest, numbers = round_groups(groups, format), np.arange(count)
+    nearest, numbers = round_groups(groups, format, units), np.arange(count)
+    units = jax.tree.map(lambda unit: unit[..., None], units)
     narrowing = np.concatenate([[0], np.linspace(*_NARROWING, count + 1)[1:-1]]).astype(np.float32)
     factors = 1 - narrowing * min(1.0, (format.max_code / 15) ** _NARROWING_POWER) / format.max_code
     if format.signed_scales:
         factors[_CANDIDATES_PER_FLIP - 1 :: _CANDIDATES_PER_FLIP] *= -1
-    scales = storable_scale(nearest.scales[..., None] * factors, format)
+    scales = storable_scale(nearest.scales[..., None] * factors, format, units)
     # Multiples of the golden ratio spread evenly over the shifts, whatever the count.
     shifts = (_SHIFT * (2 * (numbers * 0.618034 % 1) - 1)).astype(np.float32)
     middle = (jnp.minimum(groups.min(-1), 0) + jnp.maximum(groups.max(-1), 0))[..., None] / 2
-    moved = storable_zero_point(format.max_code / 2 - middle / scales + shifts, scales, format)
+    moved = storable_zero_point(format.max_code / 2 - middle / scales + shifts, scales, format, units)
     return scales, jnp.where((numbers == 0) | format.symmetric, nearest.zero_points[..., None], moved)
 
 
 def least_squared_errors(groups: Float[Array, "*rows group_size"], format: NumberFormat, count: int) -> Array:
     """Each group's summed squared error when it is rounded to nearest on the best of `count` candidate grids."""
-    scales, zero_points = (array[..., None] for array in _candidate_grids(groups, format, count))
+    grids = _candidate_grids(groups, format, count, units_of(groups, format))
+    scales, zero_points = (array[..., None] for array in grids)
     weights = groups[..., None, :]
     values = (nearest_code(weights / scales + zero_points, format) - zero_points) * scales
     return jnp.square(weights - values).sum(-1).min(-1)
@@ -90,13 +122,14 @@ def round_groups_in_metric(
     format: NumberFormat,
     count: int,
     kernels: str = "xla",
+    units: Units | None = None,
 ) -> Rounded:
     """Rounds each group so that |error @ lower| is small, feeding each weight's error to the weights before it.
 
     The grid must be fixed before the errors are fed back. So this rounds on `count` candidate grids at once, and each
     group keeps the best one.
     """
-    scales, zero_points = _candidate_grids(groups, format, count)
+    scales, zero_points = _candidate_grids(groups, format, count, units or units_of(groups, format))
     run_pass = kernel_pass if kernels == "pallas" and format.group_size <= WIDEST_GROUP else looped_pass
     codes, cost = run_pass(groups, lower, scales, zero_points, format)
     best = jnp.arange(count) == cost.argmin(-1)[..., None]

@@ -17,7 +17,7 @@ from safetensors import safe_open
 
 from ..formats import ROTATION_BLOCK, NumberFormat
 from ..inputs.models import is_lalamo_folder
-from ..model.layers import AnyMatrix, LayerPath, Matrices, layer_name
+from ..model.layers import AnyMatrix, LayerPath, Matrices, layer_name, layout_of
 from ..outputs.grids import Grids, read_grids, true_format
 from ..runtime.compiled import compiled
 from ..runtime.mesh import on_host
@@ -110,20 +110,27 @@ def packed_to_lalamo(
         )
 
 
+def has_integer_codes(matrix: AnyMatrix) -> bool:
+    """Whether the matrix is in a form that `to_lalamo` writes, for a linear layer or an embedding table."""
+    if getattr(matrix, "adapter", None) is not None:
+        return False
+    inner = _integer_part(matrix)
+    return isinstance(inner, IntMatrixForInference) or (
+        isinstance(inner, MLXMatrixForInference) and inner.spec.bits > 1
+    )
+
+
 def is_integer_matrix(matrix: AnyMatrix) -> bool:
     """Whether the matrix is in a form that `to_lalamo` writes for a linear layer, and so can be trained."""
     if isinstance(matrix, HybridMatrix):
         rotated_only = HybridSpec(matrix.spec.quantization_spec, None, ROTATION_BLOCK)
         if matrix.spec != rotated_only or not matrix.incoherence_signs:
             return False
-        matrix = matrix.quantized
-    if isinstance(matrix, MLXMatrixForInference):
-        return matrix.spec.bits > 1 and matrix.spec.layout == Layout.OUTPUT_INPUT
-    return isinstance(matrix, IntMatrixForInference) and matrix.spec.layout == Layout.OUTPUT_INPUT
+    return has_integer_codes(matrix) and layout_of(matrix) == Layout.OUTPUT_INPUT
 
 
 def format_of(matrix: AnyMatrix) -> NumberFormat:
-    """The format as it is stored, of a matrix for which `is_integer_matrix` holds. Its grid may be narrower."""
+    """The format as it is stored, of a matrix for which `has_integer_codes` holds. Its grid may be narrower."""
     inner = _integer_part(matrix)
     spec, is_rotated, has_offsets = inner.spec, inner is not matrix, isinstance(inner, MLXMatrixForInference)
     is_symmetric = not has_offsets and spec.is_symmetric
@@ -146,7 +153,7 @@ def stored_signs(matrix: AnyMatrix) -> Signs | None:
 
 
 def stored_arrays(matrix: AnyMatrix) -> Packed:
-    """The arrays of a matrix for which `is_integer_matrix` holds. Those that are on disk are not read."""
+    """The arrays of a matrix for which `has_integer_codes` holds. Those that are on disk are not read."""
     inner, format = _integer_part(matrix), format_of(matrix)
     if not format.symmetric:
         offsets = inner.biases if format.float_offset else inner.packed_zero_points

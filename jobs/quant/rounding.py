@@ -6,14 +6,15 @@ the input and output factors, and A = D (I + U_I^T) is the error as it spreads a
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ..formats import NumberFormat
-from .grid import Rounded, round_groups, round_groups_in_metric
+from .codes import Units
+from .grid import Rounded, round_groups, round_groups_in_metric, units_of
 
 _TILE_ROWS = 32
 _TILE_COLUMNS = 192
@@ -76,27 +77,30 @@ def round_with_feedback(
     makes that error small too, by trying `candidates` grids. With zero candidates it rounds to nearest, as lalamo does.
     """
 
-    def quantize(groups: Array, within: Array) -> tuple[Array, Rounded]:
+    def quantize(groups: Array, within: Array, units: Units | None) -> tuple[Array, Rounded]:
         if candidates:
-            rounded = round_groups_in_metric(groups, within, format, candidates, kernels)
+            rounded = round_groups_in_metric(groups, within, format, candidates, kernels, units)
         else:
-            rounded = round_groups(groups, format)
+            rounded = round_groups(groups, format, units)
         return rounded.values(), rounded.stored(format)
 
+    units = units_of(weights.reshape(len(weights), -1, format.group_size), format)
+    units = jax.tree.map(lambda unit: unit[:, inputs.order[:: format.group_size] // format.group_size], units)
     weights = weights[:, inputs.order]
     with jax.default_matmul_precision("highest"):
         if outputs is None:
-            rounded = _round_rows(weights, inputs, quantize)
+            rounded = _round_rows(weights, units, inputs, quantize)
         else:
-            rounded = _round_tiles(weights[outputs.order], inputs, outputs.between, quantize)
+            ordered, units = jax.tree.map(lambda array: array[outputs.order], (weights, units))
+            rounded = _round_tiles(ordered, units, inputs, outputs.between, quantize)
             rounded = Rounded(*(array[jnp.argsort(outputs.order)] for array in rounded))
     groups = jnp.argsort(inputs.order[:: format.group_size])
     codes = rounded.codes.reshape(weights.shape)[:, jnp.argsort(inputs.order)].reshape(rounded.codes.shape)
     return Rounded(codes, rounded.scales[:, groups], rounded.zero_points[:, groups])
 
 
-# Rounds some groups, given the Cholesky factors of their blocks of B. Returns their values and their codes.
-type _Quantize = Callable[[Array, Array], tuple[Array, Rounded]]
+# Rounds some groups, given the Cholesky factors of their blocks of B, and their units. Returns their values and codes.
+type _Quantize = Callable[[Array, Array, Units | None], tuple[Array, Rounded]]
 type _Pair = tuple[Array, Array]
 
 
@@ -105,15 +109,18 @@ def _in_bands(array: Array, rows: int) -> Array:
     return jnp.pad(array, ((0, -len(array) % rows), (0, 0))).reshape(-1, rows, array.shape[1])
 
 
-def _round_rows(weights: Array, inputs: Feedback, quantize: _Quantize) -> Rounded:
+def _round_rows(weights: Array, units: Units | None, inputs: Feedback, quantize: _Quantize) -> Rounded:
     """LDLQ. Rows do not depend on each other, so many are rounded together, one column of groups at a time."""
     groups, group_size, _ = inputs.within.shape
 
-    def round_band(band: Array) -> Rounded:
+    def round_band(rows: tuple[Array, Units | None]) -> Rounded:
+        band, units = rows
+
         def round_column(errors: Array, column: tuple[Array, Array, Array]) -> tuple[Array, Rounded]:
             first, from_right, within = column
+            own_units = jax.tree.map(lambda unit: unit[:, first // group_size], units)
             original = jax.lax.dynamic_slice_in_dim(band, first, group_size, axis=1)
-            values, rounded = quantize(original + errors @ from_right.T, within[None])
+            values, rounded = quantize(original + errors @ from_right.T, within[None], own_units)
             return jax.lax.dynamic_update_slice_in_dim(errors, original - values, first, 1), rounded
 
         columns = jnp.arange(groups) * group_size, inputs.between.reshape(groups, group_size, -1), inputs.within
@@ -121,11 +128,15 @@ def _round_rows(weights: Array, inputs: Feedback, quantize: _Quantize) -> Rounde
         return Rounded(*(array.swapaxes(0, 1) for array in rounded))
 
     bands = -(-len(weights) // _INDEPENDENT_ROWS)
-    rounded = jax.lax.map(round_band, _in_bands(weights, -(-len(weights) // bands)))
+    rounded = jax.lax.map(
+        round_band, jax.tree.map(partial(_in_bands, rows=-(-len(weights) // bands)), (weights, units))
+    )
     return Rounded(*(array.reshape(-1, *array.shape[2:])[: len(weights)] for array in rounded))
 
 
-def _round_tiles(weights: Array, inputs: Feedback, from_below: Array, quantize: _Quantize) -> Rounded:
+def _round_tiles(
+    weights: Array, units: Units | None, inputs: Feedback, from_below: Array, quantize: _Quantize
+) -> Rounded:
     """YAQA. A tile depends only on tiles below it and to its right, so a whole anti-diagonal is rounded at once.
 
     A is kept (as `spread`) while tiles are finished. That makes each weight cost O(m + n), nearly all of it in two
@@ -137,6 +148,7 @@ def _round_tiles(weights: Array, inputs: Feedback, from_below: Array, quantize: 
     rows = _TILE_ROWS * (2 if outputs >= 2 * width else 1)
     columns, size = jnp.arange(groups // tile_groups), tile_groups * group_size
     weights = _in_bands(weights, rows).reshape(-1, rows, len(columns), size)
+    units = jax.tree.map(lambda unit: _in_bands(unit, rows).reshape(-1, rows, len(columns), tile_groups), units)
     bands = len(weights)
     from_below = jnp.pad(from_below, (0, -outputs % rows)).reshape(bands, rows, -1)
     from_right = inputs.between.reshape(len(columns), size, width)
@@ -152,7 +164,8 @@ def _round_tiles(weights: Array, inputs: Feedback, from_below: Array, quantize: 
         sideways = errors[band].reshape(-1, rows, width) @ from_right.mT
         upwards = from_below[band] @ spread.reshape(len(columns), -1, size)
         tiles = weights[band, :, columns], sideways, upwards
-        error, tile_spread, rounded = sweep(tiles, inner_right, inner_below[band], within)
+        tile_units = jax.tree.map(lambda unit: unit[band, :, columns], units)
+        error, tile_spread, rounded = sweep(tiles, tile_units, inner_right, inner_below[band], within)
         # Near the corners the diagonal runs off the matrix, and those tiles are dropped.
         band = jnp.where(band == diagonal - columns, band, bands)
         errors = errors.at[band, :, columns].set(error, mode="drop")
@@ -189,6 +202,7 @@ def _skewed_feedback(blocks: Float[Array, "bands rows rows"], groups: int) -> Fl
 
 def _sweep(
     tile: tuple[Float[Array, "rows columns"], ...],
+    units: Units | None,
     from_right: Float[Array, "columns columns"],
     from_below: Float[Array, "steps groups steps"],
     within: Float[Array, "groups group_size group_size"],
@@ -203,12 +217,12 @@ def _sweep(
     to_left = from_right.T.reshape(groups, group_size, -1)
     is_own_group = jnp.eye(groups, dtype=bool)[:, :, None]
 
-    def round_diagonal(state: _Pair, step: tuple[Array, ...]) -> tuple[_Pair, tuple[Array, Rounded]]:
+    def round_diagonal(state: _Pair, step: tuple[Any, ...]) -> tuple[_Pair, tuple[Array, Rounded]]:
         # Each group holds the feedback that its current row has gathered, and passes it to the group on its left.
-        (pending, spread), (index, below, original, sideways, upwards) = state, step
+        (pending, spread), (index, below, own_units, original, sideways, upwards) = state, step
         sideways += jnp.where(is_own_group, pending.reshape(groups, groups, group_size), 0).sum(1)
         upwards += jnp.einsum("gs,gsc->gc", below, spread)
-        values, rounded = quantize(original + sideways + upwards, within)
+        values, rounded = quantize(original + sideways + upwards, within, own_units)
         error = original - values
         pending = jnp.pad((pending + jnp.einsum("gc,gcx->gx", error, to_left))[1:], ((0, 1), (0, 0)))
         spread = jax.lax.dynamic_update_index_in_dim(spread, error + sideways, index, axis=1)
@@ -216,7 +230,8 @@ def _sweep(
 
     steps = len(from_below)
     start = jnp.zeros((groups, len(from_right)), weights.dtype), jnp.zeros((groups, steps, group_size), weights.dtype)
-    by_step = jnp.arange(steps), from_below, *(_skewed(array.reshape(-1, groups, group_size)) for array in tile)
+    skewed = (_skewed(array.reshape(-1, groups, group_size)) for array in tile)
+    by_step = jnp.arange(steps), from_below, jax.tree.map(_skewed, units), *skewed
     (_, spread), (errors, rounded) = jax.lax.scan(round_diagonal, start, by_step, reverse=True)
     errors, spread = (_unskewed(array).reshape(weights.shape) for array in (errors, spread.swapaxes(0, 1)))
     return errors, spread, jax.tree.map(_unskewed, rounded)

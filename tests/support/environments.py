@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from workspaces import ROOT
 
 UV = shutil.which("uv") or str(ROOT / ".tools/bin/uv")
+LLAMA_CPP = "9222"
 
 
 def built(name, base, *installs):
@@ -47,7 +48,29 @@ def torch():
 
 def transformers():
     """PyTorch with the transformers of this environment, so that both read a config alike."""
-    return built("transformers", _torch_base(), ["torch==2.13.0", f"transformers=={version('transformers')}"])
+    packages = ["torch==2.13.0", f"transformers=={version('transformers')}", "compressed-tensors==0.21.0"]
+    return built("transformers", _torch_base(), packages)
+
+
+def mlx_lm():
+    backend = "mlx[cpu]" if sys.platform == "linux" else "mlx"
+    return built("mlx-lm", sys.executable, [f"{backend}==0.32.5", "mlx-lm==0.32.2"])
+
+
+def llama_cpp():
+    """The folder with llama.cpp's programs, as conda-forge builds them. None if there is nothing to install them with."""
+    folder = ROOT / ".tools/environments/llama.cpp"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with (folder.parent / "llama.cpp.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (done := folder / LLAMA_CPP).exists():
+            if (installer := next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)) is None:
+                return None
+            shutil.rmtree(folder, ignore_errors=True)
+            where = ["--prefix", folder, "--override-channels", "--channel", "conda-forge"]
+            subprocess.run([installer, "create", "--quiet", "--yes", *where, f"llama.cpp={LLAMA_CPP}=cpu*"], check=True)
+            done.touch()
+    return folder / "bin"
 
 
 def hydra():

@@ -67,8 +67,8 @@ def _as_token(content):
     return {"content": content, "special": True, **flags}
 
 
-def write_tokenizer(folder, kind="json", template=TEMPLATES["turns"], **settings):
-    """Replaces the folder's tokenizer."""
+def write_tokenizer(folder, kind="json", template=TEMPLATES["turns"], training=None, **settings):
+    """Replaces the folder's tokenizer. `training` has options for SentencePiece's trainer."""
     (folder / "tokenizer.json").unlink(missing_ok=True)
     special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
     config = {"chat_template": template, **special}
@@ -81,6 +81,7 @@ def write_tokenizer(folder, kind="json", template=TEMPLATES["turns"], **settings
             vocab_size=330,
             byte_fallback=True,
             minloglevel=2,
+            **training or {},
         )
         (folder / "tokenizer.model").write_bytes(model.getvalue())
         config |= {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "additional_special_tokens": SPECIAL[2:]}

@@ -25,7 +25,7 @@ from ...model.placement import device_bytes, on_devices
 from ...model.scoring import compare
 from ...model.sequences import Sequences, batches, placeholder_sequences
 from ...outputs.files import remove_unfinished
-from ...outputs.provenance import read_seen
+from ...outputs.provenance import read_seen, write_provenance
 from ...quant.packing import integer_formats
 from ...quant.sizes import size_metrics
 from ...runtime.compiled import rehearsing
@@ -80,12 +80,15 @@ def run(settings: Settings, context: Context) -> Metrics:
         answers = answers_side_by_side(_by_name(networks), prompts, reader, settings.tokens)
         (context.output / ANSWERS_FILE).write_text(json.dumps(answers, indent=2, ensure_ascii=False), encoding="utf-8")
     matrices = linear_layers(model.decoder)
-    return {
+    metrics: Metrics = {
         **figures,
         **size_metrics(size_mib(settings.model), matrices, integer_formats(matrices, model_grids(settings.model))),
         "activations": activation_dtype().name,
         **({} if is_unseen.all() else {"left_out": int((~is_unseen).sum())}),
     }
+    scored = [model_folder(settings.model)] if isinstance(settings.model, Path) else []
+    write_provenance(context.output, "eval", settings, sources=scored, data=sources, metrics=metrics)
+    return metrics
 
 
 def _score(

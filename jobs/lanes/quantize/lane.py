@@ -1,23 +1,27 @@
 """The `quantize` lane as the launcher sees it: what is checked before a run, and how results are shown."""
 
 import math
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 from launcher.lane import LaneError, Origin, halvings
 
+from ...export.checks import check_exportable
 from ...formats import spare_bits, spare_bytes
 from ...inputs.models import pin_model
 from ...inputs.shapes import planned_shapes, stored_dtype, value_bytes
 from ..shared import builtin_lane
 from . import uzu
 from .display import DISPLAY
-from .layer_formats import check_sketch, format_options
+from .layer_formats import check_sketch, format_options, substitutions
 from .layer_names import check_patterns
 from .settings import RoundingSettings, Settings
+from .target_settings import for_target
 
 
 def prepare(settings: Settings) -> Settings:
+    settings = for_target(settings)
     if settings.bits_per_weight is not None:
         _refuse_other_sizes(settings)
     if settings.sketch is None and (settings.method not in (None, "rtn") or settings.size_key):
@@ -35,7 +39,7 @@ def prepare(settings: Settings) -> Settings:
 
 def _refuse_other_sizes(settings: Settings) -> None:
     defaults = Settings(model=settings.model)
-    for key in ("size_mib", "bits", "group_size"):
+    for key in ("size_mib", "bits", "group_size", "type"):
         if getattr(settings, key) != getattr(defaults, key):
             fix = "Remove one of them" + ("." if key == "size_mib" else f", or fix the `{key}` of some in `layers`.")
             raise LaneError(f"`bits_per_weight` already chooses the matrices' formats. {fix}", key=key)
@@ -60,10 +64,13 @@ def check_formats(
     """Refuses, before the model is imported or calibrated, the settings that would fail on its matrices."""
     if (shapes := planned_shapes(settings.model, origin, "model")) is None:
         return
+    check_exportable(settings.target, settings.model, origin)
     matrices = shapes.matrices
     in_decoder = [name for name in matrices if not name.startswith("embedding.")]
     check_patterns(settings.layers, in_decoder)
     options = {name: format_options(settings, name, *shape[-2:]) for name, shape in matrices.items()}
+    for note in substitutions(settings, {name: shape[-1] for name, shape in matrices.items()}):
+        print(f"note: {note}", file=sys.stderr)
     if settings.for_uzu:
         # lalamo keeps the model's dtype, except in the arrays that both it and uzu want in float32.
         names = (name for name in (*matrices, *shapes.other_arrays) if uzu.needed_dtype(name) != "float32")

@@ -1,11 +1,21 @@
 """From the settings to each layer's number format, and the checks on those formats. Nothing here imports JAX."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from launcher.lane import LaneError
 
-from ...formats import FORMAT_KEYS, ROTATION_BLOCK, UNQUANTIZED, NumberFormat
+from ...formats import FORMAT_KEYS, ROTATION_BLOCK, SUPER_BLOCK, UNQUANTIZED, NumberFormat
+from ...targets import (
+    DEFAULT_GGUF_TYPE,
+    GGUF_EMBEDDING_TYPES,
+    GGUF_SUBSTITUTES,
+    GGUF_TYPES,
+    NATIVE_TARGETS,
+    GgufType,
+    integer_grid,
+)
 from .layer_names import matches
 from .settings import LayerOverride, RoundingSettings, Settings
 
@@ -17,7 +27,11 @@ _ALLOTTED_GROUP_SIZES = (128, 64, 32)
 def format_options(settings: RoundingSettings, name: str, outputs: int | None, inputs: int) -> list[NumberFormat]:
     """The formats that a matrix may get, with the largest last. There is only one unless a size is set."""
     if name.startswith("embedding."):
-        options, outputs = [_format(settings, {"bits": settings.embedding_bits})], None
+        outputs = None
+    if settings.target == "gguf":
+        options = _gguf_options(settings, name, inputs)
+    elif outputs is None:
+        options = [_format(settings, {"bits": settings.embedding_bits})]
     else:
         # lalamo 0.17.0 cannot run rotated experts.
         fixed = _overrides(name, settings.layers) | ({"hadamard": False} if ".experts." in name else {})
@@ -31,17 +45,49 @@ def format_options(settings: RoundingSettings, name: str, outputs: int | None, i
 
 def _format(settings: RoundingSettings, overrides: Mapping[str, int]) -> NumberFormat:
     fields: dict[str, Any] = {key: overrides.get(key, getattr(settings, key)) for key in FORMAT_KEYS}
-    if fields["symmetric"] is None:
-        # uzu takes zero points in codes of 4 bits, and none in codes of 8.
-        fields["symmetric"] = fields["bits"] == 8 or (settings.for_uzu and fields["bits"] in (5, 6))
-    # At 4 and 8 bits, a symmetric grid is lalamo's own, whose scales are positive.
-    return NumberFormat(**fields, signed_scales=fields["symmetric"] and fields["bits"] not in (4, 8, UNQUANTIZED))
+    if fields["hadamard"] is None:
+        fields["hadamard"] = settings.target in NATIVE_TARGETS
+    return integer_grid("uzu" if settings.for_uzu else settings.target, **fields)
 
 
 def _overrides(name: str, entries: Sequence[LayerOverride]) -> dict[str, int]:
     """The fields that the `layers` setting changes for this layer. A later entry wins over an earlier one."""
     matching = (vars(entry) for entry in entries if matches(entry.match, name))
     return {key: entry[key] for entry in matching for key in FORMAT_KEYS if entry[key] is not None}
+
+
+def _asked_types(settings: RoundingSettings, name: str) -> list[GgufType]:
+    """The GGUF types that the settings allow a matrix. There is none if it is to stay as it is."""
+    if name.startswith("embedding."):
+        return [each for bits, each in GGUF_EMBEDDING_TYPES.items() if bits == settings.embedding_bits]
+    for entry in reversed(settings.layers):
+        if matches(entry.match, name) and (entry.type or entry.bits):
+            return [entry.type] if entry.type else []
+    return list(GGUF_TYPES) if settings.size_key else [settings.type or DEFAULT_GGUF_TYPE]
+
+
+def _gguf_options(settings: RoundingSettings, name: str, inputs: int) -> list[NumberFormat]:
+    if not (asked := _asked_types(settings, name)):
+        return [NumberFormat(UNQUANTIZED)]
+    if inputs % min(grid.block_size for grid in GGUF_TYPES.values()):
+        key, fix = ("embedding_bits", "Make it 16") if "embedding." in name else ("layers", "Give it `bits: 16` here")
+        raise LaneError(f"{name} has {inputs} inputs, and every GGUF type needs a multiple of 32. {fix}.", key=key)
+    usable = {GGUF_SUBSTITUTES.get(each, each) if inputs % SUPER_BLOCK else each for each in asked}
+    return [grid for each, grid in GGUF_TYPES.items() if each in usable]
+
+
+def substitutions(settings: RoundingSettings, inputs: Mapping[str, int]) -> list[str]:
+    """Names the matrices that get another GGUF type than was asked for. `inputs` has the length of each one's rows."""
+    found: dict[str, None] = {}
+    for name, width in inputs.items():
+        asked = _asked_types(settings, name) if settings.target == "gguf" else []
+        if len(asked) == 1 and asked[0] in GGUF_SUBSTITUTES and width % SUPER_BLOCK:
+            kind = re.sub(r"\d+", "N", name, count=1)
+            why = f"{asked[0]} needs rows of a multiple of {SUPER_BLOCK}, and these have {width}"
+            found[f"{kind} gets {GGUF_SUBSTITUTES[asked[0]]}, since {why}. To choose, set its `type` in `layers`."] = (
+                None
+            )
+    return list(found)
 
 
 def check_shape(name: str, outputs: int | None, inputs: int, format: NumberFormat) -> None:

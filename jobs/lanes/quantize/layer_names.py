@@ -10,6 +10,9 @@ from launcher.lane import LaneError
 from ...formats import FORMAT_KEYS
 from .settings import LayerOverride
 
+# What an entry of `layers` can set.
+OVERRIDE_KEYS = (*FORMAT_KEYS, "type")
+
 # By the end of lalamo's name, the Hugging Face modules that are joined into that matrix. Each has its spellings.
 _HUGGING_FACE_PARTS = {
     "mixer.qkvg_projection": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
@@ -69,11 +72,11 @@ def _check_joined(entries: Sequence[LayerOverride], name: str) -> Iterator[str]:
         parts = [
             part for part, hit in _parts_matched(entry.match, name).items() if hit or fnmatchcase(name, entry.match)
         ]
-        given = {key: value for key in FORMAT_KEYS if (value := getattr(entry, key)) is not None}
+        given = {key: value for key in OVERRIDE_KEYS if (value := getattr(entry, key)) is not None}
         asked |= {(key, part): value for key, value in given.items() for part in parts}
     all_parts = list(_parts_matched("", name))
     joined = f"lalamo joins {' and '.join(all_parts)} in one matrix"
-    for key in FORMAT_KEYS:
+    for key in OVERRIDE_KEYS:
         values = [asked[key, part] for part in all_parts if (key, part) in asked]
         if len(set(values)) > 1:
             fix = f"Give them the same `{key}`, as with the pattern '*.{name.rpartition('.')[2]}'."

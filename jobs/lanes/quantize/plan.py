@@ -22,9 +22,10 @@ from ...quant.quantizer import Method
 from ...quant.sizes import size_metrics, stored_bytes
 from ...runtime.compiled import size_bytes
 from ...sketch.store import Sketch
+from ...targets import NATIVE_TARGETS, gguf_type
 from . import uzu
 from .display import LAYERS_FILE
-from .layer_formats import format_options
+from .layer_formats import format_options, substitutions
 from .layer_names import check_patterns
 from .settings import RoundingSettings
 
@@ -35,6 +36,8 @@ def layer_options(
     """The model's matrices, and the formats that each may get, with the largest last."""
     matrices = linear_layers(decoder)
     for warning in check_patterns(settings.layers, list(map(layer_name, matrices))):
+        warn(warning)
+    for warning in substitutions(settings, {layer_name(path): each.shape[-1] for path, each in matrices.items()}):
         warn(warning)
     matrices |= embedding_layers(decoder)
     options = {
@@ -89,7 +92,9 @@ class ModelPlan(NamedTuple):
         listing = {}
         for path, format in self.formats.items():
             shape, per_sequence = self.matrices[path].shape, rounder.prediction(path)
-            listing[layer_name(path)] = {key: getattr(format, key) for key in FORMAT_KEYS} | {
+            listing[layer_name(path)] = {
+                **({"type": name} if (name := gguf_type(format)) else {}),
+                **{key: getattr(format, key) for key in FORMAT_KEYS},
                 "bytes": format.stored_bytes(shape, 0),
                 "true_bytes": format.true_bytes(shape),
                 "predicted_kl": None if per_sequence is None or positions is None else per_sequence / positions,
@@ -102,12 +107,11 @@ class ModelPlan(NamedTuple):
         """Completes the output, once the model is saved in `folder`. `positions` is `gradient_positions`."""
         (context.output / LAYERS_FILE).write_text(json.dumps(self._listing(rounder, positions), indent=2))
         remove_unfinished(context.output)
+        metrics = {"layers": len(self.formats), **size_metrics(size_mib(folder), self.matrices, self.formats)}
+        if settings.target not in NATIVE_TARGETS:
+            return metrics
         for problem in self.uzu_problems:
             print(f"not for uzu: {problem}")
         if not self.uzu_problems and (doubt := uzu.format_doubt()):
             (context.warn if settings.for_uzu else print)(doubt)
-        return {
-            "layers": len(self.formats),
-            **size_metrics(size_mib(folder), self.matrices, self.formats),
-            "uzu": uzu.metric(self.uzu_problems),
-        }
+        return {**metrics, "uzu": uzu.metric(self.uzu_problems)}

@@ -7,6 +7,7 @@ from typing import Literal
 from launcher.lane import setting
 
 from ...inputs.models import MODEL_HELP, ModelSource
+from ...targets import GgufType, Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,7 @@ class LayerOverride:
     group_size: Literal[32, 64, 128] | None = None
     symmetric: bool | None = None
     hadamard: bool | None = None
+    type: GgufType | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,13 +27,15 @@ class RoundingSettings:
     """The settings that `yaqa.quantize` has too."""
 
     model: ModelSource = setting(MODEL_HELP)
+    target: Target = setting("the engine or format whose own grids the weights are rounded to", "lalamo")
+    type: GgufType | None = setting("for `target: gguf`, in place of the next three; by default iq4_nl", None)
     bits: Literal[2, 3, 4, 5, 6, 8] = setting("bits in a code", 4)
     group_size: Literal[32, 64, 128] = setting("weights that share a scale", 32)
     symmetric: bool | None = setting("store no zero points; by default only at 8 bits", None)
-    hadamard: bool = setting("rotate both sides of each matrix, in blocks of 32", True)
+    hadamard: bool | None = setting("rotate both sides of each matrix; by default for lalamo and uzu", None)
     layers: tuple[LayerOverride, ...] = setting("other formats for some layers, as in [{match: '*.up*', bits: 8}]", ())
     embedding_bits: Literal[4, 8, 16] = setting("for the embedding and the head; 16 leaves them as they are", 16)
-    for_uzu: bool = setting("refuse settings whose result the uzu engine cannot take", False)
+    for_uzu: bool = setting("as `target: uzu`: refuse settings whose result uzu cannot take", False)
     damping: float = setting("added to the input factor's diagonal, as a share of its mean", 0.1, minimum=0)
     output_damping: float | None = setting("`damping` for the output factor; by default automatic", None, minimum=0)
     within_groups: bool = setting("feed errors back inside each group too, and search for its grid", True)

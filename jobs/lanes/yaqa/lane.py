@@ -8,6 +8,7 @@ from ...inputs.data_checks import data_warnings
 from ..calibrate.lane import prepare as prepare_sketching
 from ..quantize.display import DISPLAY
 from ..quantize.lane import check_formats
+from ..quantize.target_settings import for_target
 from ..shared import batch_size_ladder, builtin_lane, lazy
 from .settings import Settings
 
@@ -24,7 +25,7 @@ def ladder(settings: Settings) -> dict[str, Sequence[object]]:
 LANE = builtin_lane(
     Settings,
     summary="Sketch a few layers at a time and round them at once with YAQA, into `model/`",
-    prepare=prepare_sketching,
+    prepare=lambda settings: prepare_sketching(for_target(settings)),
     warnings=lambda settings: data_warnings(settings.data, settings.samples),
     unquantized=True,
     check=check_formats,

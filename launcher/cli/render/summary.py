@@ -1,9 +1,11 @@
 """What `run`, `status`, `resume` and `cancel` print about a run."""
 
+import glob
 import time
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice, starmap
+from pathlib import Path
 
 import click
 
@@ -106,9 +108,13 @@ def _artifacts(handle: RunHandle) -> str:
         return f"`launch fetch {handle.run.id}` brings the outputs here."
     lines_by_step: dict[str, list[str]] = defaultdict(list)
     for task in map(handle.run.tasks.__getitem__, outputs):
-        if (name := handle.display(task).artifact) and (path := outputs[task.id] / name).exists():
+        if (name := handle.display(task).artifact) and (path := _artifact(outputs[task.id], name)):
             lines_by_step[task.step].append(f"{name.capitalize()} from {printable(task.label)}: {path}")
     return "\n".join(next(reversed(lines_by_step.values()), []))
+
+
+def _artifact(output: Path, name: str) -> Path | None:
+    return output / name if (output / name).exists() else min(output.glob(f"{glob.escape(name)}.*"), default=None)
 
 
 def print_warnings(tasks: Iterable[tuple[Task, TaskStatus]]) -> None:

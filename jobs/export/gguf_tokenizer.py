@@ -63,8 +63,12 @@ def read_vocabulary(tokenizer_json: str, rows: int) -> Vocabulary:
         if (splitter := _SPLITTERS.get(tuple(_splits(steps)))) is None:
             _refuse("its `normalizer` and `pre_tokenizer` are not those of Llama 3, Qwen, Mistral, SmolLM or GPT-2")
         return Vocabulary(tokens=tokens, kinds=kinds, splitter=splitter, merges=list(map(" ".join, pairs)))
-    if not model.get("byte_fallback") or not any(map(_marks_spaces, steps)) or not all(map(_is_sentencepiece, steps)):
+    is_known = all(_is_sentencepiece(step, model["vocab"]) for step in steps)
+    if not model.get("byte_fallback") or not any(map(_marks_spaces, steps)) or not is_known:
         _refuse("it is neither byte-level BPE nor SentencePiece with `byte_fallback`")
+    for piece in (piece for step in steps for piece in _whole_pieces(step) if model["vocab"][piece] < rows):
+        if kinds[row := model["vocab"][piece]] == "NORMAL":
+            tokens[row], kinds[row] = piece.replace(_SPACE, " "), "USER_DEFINED"
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(pairs)))}
     scores = [-float(ranks.get(token, len(pairs))) for token in tokens]
     adds_space = any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
@@ -107,10 +111,19 @@ def _marks_spaces(step: _Json) -> bool:
     return is_replacement or (step.get("replacement") == _SPACE and not step.get("split"))
 
 
-def _is_sentencepiece(step: _Json) -> bool:
+def _is_sentencepiece(step: _Json, vocabulary: Collection[str]) -> bool:
     # Gemma splits at spaces, of which none is left by then.
     is_idle = step["type"] == "Split" and step["pattern"] == {"String": " "}
-    return _marks_spaces(step) or step.get("prepend") == _SPACE or is_idle
+    # The second is how transformers adds the first space to a text that begins with one.
+    adds_space = step.get("prepend") == _SPACE or step.get("pattern") == {"Regex": rf"\A{_SPACE}"}
+    keeps_pieces = (pieces := _whole_pieces(step)) and all(piece in vocabulary for piece in pieces)
+    return bool(_marks_spaces(step) or adds_space or is_idle or keeps_pieces)
+
+
+def _whole_pieces(step: _Json) -> list[str]:
+    """transformers turns the user-defined pieces of a tokenizer.model into a step that splits at each of them."""
+    pattern = step["pattern"].get("Regex", "") if step.get("behavior") == "Isolated" else ""
+    return [re.sub(r"(?s)\\(.)", r"\1", piece) for piece in re.findall(r"(?s)(?:\\.|[^|])+", pattern)]
 
 
 def _entries(whole: _Json, is_byte_level: bool) -> Iterator[tuple[int, str, TokenKind]]:

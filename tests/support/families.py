@@ -32,7 +32,11 @@ FAMILIES = {
 }  # fmt: skip
 
 _CORPUS = [made_up_text(0, 300), *[TEXT] * 30]
-_AS_MISTRAL = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+_AS_MISTRAL = {
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+    "user_defined_symbols": ["<|x|>"],
+}
 _SPECIAL = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
 
 

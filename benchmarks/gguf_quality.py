@@ -58,7 +58,7 @@ class Bench:
 
     def unquantized(self) -> Path:
         if not (path := self.folder / "f16.gguf").exists():
-            step = {"lane": "export", "with": {"model": MODEL, "target": "gguf"}}
+            step = {"lane": "export", "with": {"model": MODEL, "target": "gguf"}, "resources": {"cpu_fallback": True}}
             (spec := self.folder / "f16.yaml").write_text(json.dumps({"steps": {"export": step}}))
             path.hardlink_to(self.launch(spec))
         return path

@@ -61,7 +61,8 @@ def test_a_pages_opening_example_runs(workspace, page, shown):
 
 
 @pytest.mark.parametrize(
-    ("page", "shown"), [("checking.md", "eval_qad"), ("lanes.md", "score"), ("modal.md", 'gpu="T4"')]
+    ("page", "shown"),
+    [("checking.md", "eval_qad"), ("lanes.md", "score"), ("export.md", "export"), ("modal.md", 'gpu="T4"')],
 )
 def test_a_costly_opening_example_plans(workspace, tiny_folder, page, shown):
     (workspace.path / HUB_MODEL).parent.mkdir()

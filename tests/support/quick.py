@@ -8,7 +8,17 @@ LEFT_OUT = "slow tests, and those that need root, Slurm, Modal, PyTorch, a brows
 MARKERS = {"slow", "smollm"}
 # Some tests take the backend as a parameter, and ask for its fixture only as they run.
 BACKENDS = ("slurm", "modal")
-FIXTURES = {*BACKENDS, "cluster", "torch_python", "old_jax_python", "mismatched_jax", "browser", "run_lane", "disk"}
+FIXTURES = {
+    *BACKENDS,
+    "cluster",
+    "torch_python",
+    "old_jax_python",
+    "mismatched_jax",
+    "browser",
+    "llama_cpp",
+    "run_lane",
+    "disk",
+}
 
 # This runs although it uses `run_lane`: it takes the tiny model through every lane.
 KEPT = {"test_training_starts_from_the_quantized_model_and_has_its_kl"}

@@ -8,7 +8,8 @@ steps:
   rtn: null
   eval_rtn: null
   quantize:
-    with: {target: gguf, type: "${vars.type}"}
+    # With no rotation to even out a group's weights, trying more grids than the default 16 is worth its time.
+    with: {target: gguf, type: "${vars.type}", candidates: 64}
     resources: {cpus: null}
   export:
     lane: export

@@ -16,6 +16,9 @@ from .grid_kernel import WIDEST_GROUP, kernel_pass
 _NARROWING = (-1.5, 3.5)
 _NARROWING_POWER = 0.7
 _SHIFT = 0.25
+# The same two for a float offset, which can put a grid anywhere. A whole zero point needs spare width to shift into.
+_FREE_NARROWING = (-0.5, 3.0)
+_FREE_SHIFT = 0.5
 # With signed scales, one candidate in this many has the other sign than the min-max grid.
 _CANDIDATES_PER_FLIP = 3
 
@@ -95,13 +98,14 @@ def _candidate_grids(
     """`count` scales and zero points for each group, along a new last axis. The first pair is the min-max grid."""
     nearest, numbers = round_groups(groups, format, units), np.arange(count)
     units = jax.tree.map(lambda unit: unit[..., None], units)
-    narrowing = np.concatenate([[0], np.linspace(*_NARROWING, count + 1)[1:-1]]).astype(np.float32)
+    bounds, shift = (_FREE_NARROWING, _FREE_SHIFT) if format.float_offset else (_NARROWING, _SHIFT)
+    narrowing = np.concatenate([[0], np.linspace(*bounds, count + 1)[1:-1]]).astype(np.float32)
     factors = 1 - narrowing * min(1.0, (format.max_code / 15) ** _NARROWING_POWER) / format.max_code
     if format.signed_scales:
         factors[_CANDIDATES_PER_FLIP - 1 :: _CANDIDATES_PER_FLIP] *= -1
     scales = storable_scale(nearest.scales[..., None] * factors, format, units)
     # Multiples of the golden ratio spread evenly over the shifts, whatever the count.
-    shifts = (_SHIFT * (2 * (numbers * 0.618034 % 1) - 1)).astype(np.float32)
+    shifts = (shift * (2 * (numbers * 0.618034 % 1) - 1)).astype(np.float32)
     middle = (jnp.minimum(groups.min(-1), 0) + jnp.maximum(groups.max(-1), 0))[..., None] / 2
     moved = storable_zero_point(format.max_code / 2 - middle / scales + shifts, scales, format, units)
     return scales, jnp.where((numbers == 0) | format.symmetric, nearest.zero_points[..., None], moved)
@@ -134,7 +138,40 @@ def round_groups_in_metric(
     codes, cost = run_pass(groups, lower, scales, zero_points, format)
     best = jnp.arange(count) == cost.argmin(-1)[..., None]
     codes, scales, zero_points = (jnp.where(best, array, 0).sum(-1) for array in (codes, scales, zero_points))
-    return Rounded(jnp.moveaxis(codes, 0, -1), scales, zero_points)
+    rounded = Rounded(jnp.moveaxis(codes, 0, -1), scales, zero_points)
+    return (
+        _with_fitted_grid(rounded, groups, lower, format)
+        if format.float_offset and not format.multiplier_bits
+        else rounded
+    )
+
+
+def _with_fitted_grid(rounded: Rounded, groups: Array, lower: Array, format: NumberFormat) -> Rounded:
+    """Keeps the codes, and solves for each group's scale and float offset by least squares, where that helps."""
+
+    def in_metric(rows: Array) -> Array:
+        return (rows[..., None] * lower).sum(-2)
+
+    def dot(left: Array, right: Array) -> Array:
+        return (left * right).sum(-1)
+
+    weights, codes, ones = map(in_metric, (groups, rounded.codes, jnp.ones_like(groups)))
+    # The part of the codes that a change of the offset cannot stand in for.
+    spread = codes - (dot(codes, ones) / dot(ones, ones))[..., None] * ones
+    scales = storable_scale(dot(weights, spread) / dot(spread, spread), format)
+    offsets = dot(weights - scales[..., None] * codes, ones) / dot(ones, ones)
+    zero_points = storable_zero_point(-offsets / scales, scales, format)
+
+    def cost(scales: Array, zero_points: Array) -> Array:
+        return jnp.square(weights - scales[..., None] * (codes - zero_points[..., None] * ones)).sum(-1)
+
+    # A group whose codes are all equal has no such solution, and is left as it is.
+    is_better = (cost(scales, zero_points) < cost(rounded.scales, rounded.zero_points)) & (scales > rounded.scales / 2)
+    return Rounded(
+        rounded.codes,
+        jnp.where(is_better, scales, rounded.scales),
+        jnp.where(is_better, zero_points, rounded.zero_points),
+    )
 
 
 def looped_pass(

@@ -70,8 +70,9 @@ class Trial:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         resources = {"gpu": "h100", "cpu_fallback": True} if self._options.tiny else {"gpu": "any"}
         (spec := folder / "spec.yaml").write_text(json.dumps({"resources": resources, "steps": {"step": step}}))
-        # A card's lock is in the temporary folder, so with one each the runs do not wait for one another.
-        own = {"TMPDIR": str(folder), "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{MEMORY_SHARE / self._at_once:.3f}"}
+        # With a folder of locks each, the runs do not wait for one another's card.
+        fraction = f"{MEMORY_SHARE / self._at_once:.3f}"
+        own = {"LAUNCH_GPU_LOCKS": str(folder), "XLA_PYTHON_CLIENT_MEM_FRACTION": fraction}
         env = launch_environment(self._folder / "home") | own
         with (log := folder / "log").open("wb") as file:
             measured = measure_launch(["run", str(spec), *self._overrides], env, file)

@@ -96,6 +96,15 @@ def expand_glob(pattern: str, directory: Path) -> list[str]:
     return sorted(str(directory / name) for name in glob.glob(pattern, root_dir=directory, recursive=True))  # noqa: PTH207
 
 
+def private_folder(name: str) -> Path:
+    """A folder that all of this user's processes on the machine find, whatever their TMPDIR, and that no other has."""
+    folder = Path(f"/tmp/{name}-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if (status := folder.lstat()).st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise LaunchError(f"{folder} belongs to another user, or others may write to it. Have it removed.")
+    return folder
+
+
 def try_lock(path: Path, *, shared: bool = False, wait: bool = False) -> IO[bytes] | None:
     """Locks `path` and returns the open file, or None if another process holds the lock.
 

@@ -124,4 +124,6 @@ class Checker:
         rooms = {card.id: room_bytes(card.device, count, {}) or 0 for card in candidates}
         needed = max(with_margin(outcome.peak_bytes), (request.call.memory_bytes or 0) + MIB)
         enough = sorted((name for name in rooms if rooms[name] >= needed), key=rooms.__getitem__)
+        if (gpu := request.task.options.resources.gpu).share < 1 and gpu.card in enough:
+            enough.sort(key=gpu.card.__ne__)
         return [str(GpuRequest(name, count)) for name in enough[:_MAX_CARDS_SUGGESTED]]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ..backends import Backend
 from ..backends.registry import choose_backend
@@ -126,12 +127,12 @@ def _cheapest_first(gpus: Sequence[GpuRequest], backend: Backend) -> list[GpuReq
             raise Refusal(
                 f"--gpu auto: {backend.name} offers no known card. List some, as in --gpu t4,l4, or use --on."
             )
-        candidates += [GpuRequest(name, gpu.count) for name in names]
+        candidates += [replace(gpu, card=name) for name in names]
 
     def rank(gpu: GpuRequest) -> tuple[float, int]:
         price = card_price(backend.prices, gpu.card)
         memory = next((card.device.memory_mib or 0 for card in find_cards(gpu.card)), 0)
-        return math.inf if price is None else price * gpu.count, memory * gpu.count
+        return math.inf if price is None else price * gpu.count * gpu.share, memory * gpu.count
 
     return sorted(dict.fromkeys(candidates), key=rank)
 

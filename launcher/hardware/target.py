@@ -1,7 +1,9 @@
 """Turns a request for cards, such as `h100:2`, into a target: the devices that the task will run on."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 from ..base.errors import Refusal, suggest
@@ -16,6 +18,8 @@ AUTO_CARD = "auto"
 _MAX_DEVICES = 1024
 # A bare number up to this is a count of any cards. A larger one, such as 4090, is a card's name.
 _MAX_BARE_COUNT = 64
+_DECIMAL = re.compile(r"[0-9]*\.[0-9]+")
+_SMALLEST_SHARE = 0.01
 
 
 @frozen
@@ -24,6 +28,8 @@ class GpuRequest:
 
     card: str = NO_CARD
     count: int = 0
+    # Below 1, the part of its one card that the task takes, as in `t4:0.25`.
+    share: float = 1
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -32,13 +38,22 @@ class GpuRequest:
             return cls()
         if card.isdecimal() and not colon and int(card) <= _MAX_BARE_COUNT:
             return cls(ANY_CARD, int(card))
+        if _DECIMAL.fullmatch(card) and not colon:
+            card, count = ANY_CARD, card
         if card in ("", NO_CARD):
             raise ValueError(f"{text!r} names no card. Write t4, h100:2, any or none.")
+        if _DECIMAL.fullmatch(count):
+            if not _SMALLEST_SHARE <= float(count) <= 1:
+                fix = f"Write {card}:0.25 for a quarter of one, or {card}:2 for two."
+                raise ValueError(f"{count!r} is neither a number of cards nor a share from {_SMALLEST_SHARE} to 1. {fix}")
+            return cls(card, 1, float(count))
         if colon and not (count.isdecimal() and 1 <= int(count) <= _MAX_DEVICES):
             raise ValueError(f"{count!r} is not a number of cards. Write {card}:2 for two.")
         return cls(card, int(count or 1))
 
     def __str__(self) -> str:
+        if self.share < 1:
+            return f"{self.card}:{self.share}"
         return self.card if self.count <= 1 else f"{self.card}:{self.count}"
 
     def matching(self, devices: Sequence[Device]) -> list[Device]:
@@ -72,6 +87,8 @@ class Target:
     stand_ins: tuple[Device, ...] = ()
     # No card was named and none was found. No card is hidden from the job, as there may be one that no probe knows.
     unrestricted: bool = False
+    # Below 1, the part of its one card that the task has.
+    share: float = 1
 
     @property
     def real_cards(self) -> tuple[Device, ...]:
@@ -87,6 +104,8 @@ class Target:
         settings = f" under a {self.cards[0].name}'s settings" if self.cards else ""
         if self.stand_ins:
             return describe_devices(self.stand_ins) + settings
+        if self.on_gpu and self.share < 1:
+            return f"{self.share} x {self.cards[0].name if self.cards else 'any GPU'}"
         if self.on_gpu:
             return describe_devices(self.cards) or f"{self.device_count} x any GPU"
         processor = "CPU" if self.device_count == 1 else f"{self.device_count} CPU devices"
@@ -106,7 +125,7 @@ def catalog_target(request: GpuRequest) -> Target:
     if request.card not in (ANY_CARD, NO_CARD) and not find_cards(request.card):
         raise UnknownCard(request.card)
     cards = tuple(card.device for card in find_cards(request.card)[:1]) * request.count
-    return Target(cards=cards, device_count=max(1, request.count), on_gpu=request.count > 0)
+    return Target(cards=cards, device_count=max(1, request.count), on_gpu=request.count > 0, share=request.share)
 
 
 def choose_target(request: GpuRequest, devices: Sequence[Device], *, cpu_fallback: bool) -> Target:
@@ -115,7 +134,8 @@ def choose_target(request: GpuRequest, devices: Sequence[Device], *, cpu_fallbac
         return Target()
     matching = request.matching(devices)
     if len(matching) >= request.count:
-        return Target(cards=tuple(matching[: request.count]), device_count=request.count, on_gpu=True)
+        cards = tuple(matching[: request.count])
+        return Target(cards=cards, device_count=request.count, on_gpu=True, share=request.share)
     if devices:
         slices = ", and a process can use only one MIG slice" if devices[0].mig and request.count > 1 else ""
         raise Refusal(
@@ -127,7 +147,7 @@ def choose_target(request: GpuRequest, devices: Sequence[Device], *, cpu_fallbac
             f"the job asks for {request}, and this machine has no visible GPU. "
             "Set resources.cpu_fallback=true to run it on CPU under that card's settings."
         )
-    return Target(cards=catalog_target(request).cards, device_count=request.count, cpu_fallback=True)
+    return replace(catalog_target(request), on_gpu=False, cpu_fallback=True)
 
 
 def target_here(request: GpuRequest | None, devices: Sequence[Device]) -> Target:
@@ -137,6 +157,6 @@ def target_here(request: GpuRequest | None, devices: Sequence[Device]) -> Target
         return Target(cards=tuple(usable), device_count=len(usable) or 1, on_gpu=bool(usable), unrestricted=not usable)
     if not devices or len(request.matching(devices)) >= request.count:
         return choose_target(request, devices, cpu_fallback=True)
-    named = catalog_target(request).cards
+    named = catalog_target(request)
     stand_ins = choose_target(GpuRequest(ANY_CARD, request.count), devices, cpu_fallback=False).cards
-    return Target(cards=named, device_count=request.count, on_gpu=True, stand_ins=stand_ins)
+    return replace(named, stand_ins=stand_ins)

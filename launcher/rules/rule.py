@@ -17,6 +17,7 @@ LANE_ATTENTION = "lanes.attention"
 LANE_KERNELS = "lanes.kernels"
 MESH = "jax.mesh"
 ALLOCATOR = "triton.allocator"
+TORCH_FRACTION = "torch.memory_fraction"
 
 # The compute capability that brought bfloat16 and TF32.
 AMPERE = (8, 0)
@@ -49,7 +50,7 @@ class Effect:
     env: Mapping[str, str] = field(default_factory=dict)
     xla_flags: Flags = field(default_factory=dict)
     # A value of None removes the rewrite.
-    rewrites: Mapping[str, str | int | bool | None] = field(default_factory=dict)
+    rewrites: Mapping[str, str | float | bool | None] = field(default_factory=dict)
     # The job cannot run, for the reason in `why`.
     refuses: bool = False
     # Replaces the user's inherited variable or rewrite, because it cannot work. The spec's `env` still wins.

@@ -10,7 +10,7 @@ from ..base.frozen import frozen
 from ..base.typed import unstructure
 from ..plugins import lane_versions
 from ..rules.plan import Plan
-from ..rules.rule import ALLOCATOR
+from ..rules.rule import ALLOCATOR, TORCH_FRACTION
 from ..software.interpreter import interpreter_finder
 from ..software.packages import Software, inspect_software
 from ..spec.schema import Task, fill_outputs, map_text
@@ -95,7 +95,7 @@ class KeyMaker:
             "the mesh": [resources.parallel, plan.target.device_count, resources.nodes],
             "the shard": unstructure(task.shard),
         }
-        rewrites = {name: value for name, value in plan.rewrites.items() if name != ALLOCATOR}
+        rewrites = {name: value for name, value in plan.rewrites.items() if name not in (ALLOCATOR, TORCH_FRACTION)}
         # What a user's rule sets counts as the spec's `env` does.
         rules = {rule.id: rule.changes for rule in plan.rules if rule.id in task.options.rules.add}
         hashed = [

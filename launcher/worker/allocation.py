@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..base.frozen import frozen_kw_only
 from ..hardware.device import Device
 from ..hardware.probes import probe
-from ..hardware.target import ANY_CARD, GpuRequest, choose_target
+from ..hardware.target import ANY_CARD, choose_target
 from ..rules.here import plan_here, task_software
 from ..rules.plan import Plan
 from ..spec.schema import Task
@@ -39,6 +40,6 @@ def plan_for(task: Task, allocation: Allocation) -> Plan:
         devices = probe(os.environ) if request.count else ()
     if allocation.is_remote and devices and len(request.matching(devices)) < request.count:
         # An H200 may come for an H100, and a cluster's name for a card need not be its driver's.
-        request = GpuRequest(ANY_CARD, request.count)
+        request = replace(request, card=ANY_CARD)
     target = choose_target(request, devices, cpu_fallback=resources.cpu_fallback)
     return plan_here(task.options, target, task_software(task, target, os.environ), os.environ)

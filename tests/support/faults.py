@@ -158,7 +158,7 @@ def _trial(workspace, fault, generator):
     else:
         _recover(workspace, fault, generator)
     wait_until(lambda: not processes(workspace), 10)
-    for lock in workspace.path.glob("launch-gpus-*/*.lock"):
+    for lock in workspace.path.glob("launch-gpus/*.lock"):
         with try_lock(lock):
             pass
     return struck

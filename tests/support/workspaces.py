@@ -94,6 +94,8 @@ class Workspace:
         self.env |= {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(path), "PATH": search_path}
         # No test may reach the real cards, or the user's own site file, cluster or Modal account.
         self.env |= {"LAUNCH_NVML": "0", "XDG_CONFIG_HOME": str(path / "config")}
+        # The made-up cards of different tests have the same UUIDs.
+        self.env["LAUNCH_GPU_LOCKS"] = str(path / "launch-gpus")
         self.env |= {"SLURM_CONF": os.devnull, "MODAL_CONFIG_PATH": str(path / "no-modal.toml")}
 
         self.env |= {

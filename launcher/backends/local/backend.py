@@ -56,7 +56,7 @@ class LocalBackend(Backend):
         except Refusal:
             target = catalog_target(resources.gpu)
         share = self._machine.share(resources, cpu_fallback=target.cpu_fallback)
-        parts = [f"{share.cpus} of {self._machine.cpus} CPUs"]
+        parts = [f"{share.cpus:g} of {self._machine.cpus} CPUs"]
         parts += [f"{share.memory_mib} of {self._machine.memory_mib} MiB"] if share.memory_mib else []
         parts += [f"GPUs {resources.gpu}"] if target.on_gpu else []
         parts += [f"at most {resources.time}"] if resources.time else []

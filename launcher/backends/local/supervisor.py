@@ -9,6 +9,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 from ...base.errors import LaunchError
 from ...hardware.device import Device
@@ -25,7 +26,8 @@ from ...worker.allocation import Allocation, plan_for
 from ...worker.processes import Parent, fork, signal_when_orphaned
 from ...worker.worker import Worker
 from .cancelling import WORKER_SECONDS
-from .machine import Machine, claim_gpus
+from .gpus import claim_gpus
+from .machine import Machine
 from .marks import Role, end_processes, mark_this_process
 
 # How soon a cancel request, or a GPU freed by another run, is noticed.
@@ -89,7 +91,7 @@ class Supervisor:
                 task = queue.popleft()
                 self._running[self._fork_worker(task, gpus)] = task, share
                 # The worker has inherited the locks, so the cards stay locked until it ends, however it does.
-                for lock in gpus.values():
+                for lock in chain.from_iterable(gpus.values()):
                     lock.close()
             if not queue:
                 del self._ready[resources]

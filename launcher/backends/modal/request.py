@@ -42,6 +42,8 @@ class FunctionRequest:
 
 
 def gpu_name(request: GpuRequest) -> str:
+    if request.share < 1:
+        raise Refusal(f"the job asks for {request}, and Modal gives only whole cards. Pass --gpu {request.card}.")
     if request.card.upper() in _LOOSE_NAMES:
         name = request.card.upper()
     elif request.card.lower() in RENAMED:

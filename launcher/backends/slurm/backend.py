@@ -99,6 +99,8 @@ class SlurmBackend(Backend):
             return self._place(resources)
         gpu = resources.gpu
         gres = f"gpu:{gpu.card}:{gpu.count}".replace(f":{ANY_CARD}:", ":") if gpu.count else None
+        # How many shards make the share is known only to the cluster.
+        gres = "shard:N" if gpu.share < 1 else gres
         return cluster.Placement(partition=",".join(self.settings.partitions) or None, gres=gres, target=Target())
 
     @contextmanager

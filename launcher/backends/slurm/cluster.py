@@ -93,6 +93,14 @@ def offered_cards(nodes: Sequence[Node], settings: Settings) -> list[str]:
 def _place(resources: Resources, gpus_of: _GpusByNode, options: Options) -> Placement:
     partitions = _partitions(gpus_of, options)
     candidates, reasons = _candidates(resources, partitions, options)
+    if not candidates and not reasons and resources.gpu.share < 1:
+        whole = replace(resources, gpu=replace(resources.gpu, share=1))
+        # This raises if the cluster lacks the card itself.
+        _place(whole, gpus_of, options)
+        raise Refusal(
+            f"the job asks for {resources.gpu}, and this cluster does not divide that card: no node that has only such "
+            f"cards has a `shard` or `mps` GRES. Pass --gpu {whole.gpu} for a whole one."
+        )
     if not candidates and not reasons:
         raise Refusal(f"the job asks for {resources.gpu} on a node, and {_inventory(partitions)}")
     if not candidates:

@@ -8,7 +8,10 @@ from dataclasses import field
 from ...base.frozen import frozen_kw_only
 from ...base.units import Duration
 from .commands import SlurmError, slurm
-from .syntax import gres_entries, gres_name, parse_gres
+from .syntax import gres_count, gres_entries, gres_name, parse_gres
+
+# The GRES by which Slurm divides a card among jobs. A node has at most one of them.
+SHARING_GRES = ("shard", "mps")
 
 _OUT_OF_SERVICE = ("down", "drain", "fail", "future", "inval")
 _RESERVED = ("maint", "reserved")
@@ -48,6 +51,8 @@ class Node:
     cpus: int
     # None on a cluster that does not count memory.
     memory_mib: int | None
+    # How many shards, or units of MPS, its cards have together.
+    card_parts: int = 0
 
     def is_in_service(self, *, has_reservation: bool) -> bool:
         is_reserved = self.state.startswith(_RESERVED) or self.state.endswith("$")
@@ -82,6 +87,7 @@ def read_nodes() -> list[Node]:
                 features=() if features == "(null)" else tuple(features.split(",")),
                 cpus=int(cpus.rstrip("+")),
                 memory_mib=memory_mib if memory_mib > 1 else None,
+                card_parts=sum(gres_count(gres, name) for name in SHARING_GRES),
             )
         except ValueError:
             raise SlurmError(f"sinfo printed {line!r}, which is not understood") from None

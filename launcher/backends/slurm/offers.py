@@ -1,12 +1,14 @@
 """The ways to ask one partition for a card, so that Slurm can give no other."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ...base.frozen import frozen_kw_only
 from ...hardware.catalog import find_cards, fold
 from ...hardware.target import ANY_CARD, GpuRequest, Target
 from .cards import Gpus, card_features, memory_mib, read_label
-from .nodes import Node
+from .nodes import SHARING_GRES, Node
 
 
 @frozen_kw_only
@@ -27,6 +29,10 @@ def find_offers(request: GpuRequest, gpus_of: Mapping[Node, Sequence[Gpus]]) -> 
     if request.count == 0:
         yield Offer(nodes=tuple(gpus_of), target=Target())
         return
+    if request.share < 1:
+        for whole in find_offers(replace(request, share=1), gpus_of):
+            yield from _shared_offers(whole, request, gpus_of)
+        return
     for kind in dict.fromkeys(gpus.kind for each in gpus_of.values() for gpus in each):
         # A request without a type can get cards of any type.
         reached = {
@@ -43,6 +49,22 @@ def find_offers(request: GpuRequest, gpus_of: Mapping[Node, Sequence[Gpus]]) -> 
             }
             if any(gpus.kind == kind for own in right.values() for gpus in own):
                 yield _offer(request, kind, right, [node for node in reached if node not in right], is_certain)
+
+
+def _shared_offers(whole: Offer, request: GpuRequest, gpus_of: Mapping[Node, Sequence[Gpus]]) -> Iterator[Offer]:
+    """The parts are asked for without a type, which most sites do not give them. So other cards' nodes are excluded."""
+    for name in SHARING_GRES:
+        sharing = [node for node in gpus_of if name in node.gres_names]
+        right = [node for node in sharing if node in whole.nodes and node.gpus]
+        if right := [node for node in right if len(node.gpus) == 1 or request.card == ANY_CARD]:
+            per_card = max(node.card_parts / sum(count for _, count in node.gpus) for node in right)
+            yield replace(
+                whole,
+                nodes=tuple(right),
+                target=replace(whole.target, share=request.share),
+                gres=f"{name}:{math.ceil(round(request.share * per_card, 6))}",
+                exclude=tuple(node.name for node in sharing if node not in right),
+            )
 
 
 def _serves(gpus: Gpus, request: GpuRequest, *, for_certain: bool) -> bool:

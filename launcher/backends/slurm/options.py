@@ -71,8 +71,8 @@ def merge_options(resources: Resources, settings: Settings, environment: Mapping
     options = _given(settings, environment)
     for name in _OURS:
         options.set_aside(name, f"launch decides --{name}")
-    for name in () if resources.gpu.count else _NEED_A_GPU:
-        options.set_aside(name, "the step has no GPU")
+    for name in () if resources.gpu.count and resources.gpu.share == 1 else _NEED_A_GPU:
+        options.set_aside(name, "the step has only a share of a GPU" if resources.gpu.count else "the step has no GPU")
     entries = gres_entries(options.get("gres") or "")
     if any(gres_name(entry) == "gpu" for entry in entries):
         options.notes.append(f"the GPUs in {options.sources['gres']} are not used: resources.gpu decides the cards.")

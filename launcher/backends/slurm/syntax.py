@@ -25,6 +25,12 @@ def parse_gres(text: str) -> dict[str, int]:
     return dict(+found)
 
 
+def gres_count(text: str, name: str) -> int:
+    """How many of this GRES there are, of all types."""
+    counts = (re.search(r"[:=](\d+)(K?)$", entry) for entry in gres_entries(text) if gres_name(entry) == name)
+    return sum(int(count[1]) * (1024 if count[2] else 1) for count in counts if count)
+
+
 def expand_hosts(text: str) -> set[str]:
     """The names in a host list such as `login,g[01-04,7]`."""
     names: set[str] = set()

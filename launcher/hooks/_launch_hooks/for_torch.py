@@ -37,8 +37,11 @@ def _apply(name: str, value: object, torch: ModuleType) -> None:
         attrgetter(_ATTRIBUTES[name])(torch.backends)
         owner, _, attribute = _ATTRIBUTES[name].rpartition(".")
         setattr(attrgetter(owner)(torch.backends), attribute, value)
+    elif name == "memory_fraction":
+        # This and the next wait until the program starts CUDA. A task with a share has one card.
+        torch.cuda._lazy_call(partial(torch.cuda.set_per_process_memory_fraction, value, 0))
     else:
-        # The one rewrite left is cufft_plan_cache_size. It waits until the program starts CUDA.
+        # The one rewrite left is cufft_plan_cache_size.
         caches = torch.backends.cuda.cufft_plan_cache
 
         def set_cache_sizes() -> None:

@@ -1,15 +1,17 @@
 """Rules for JAX's platform, XLA's flags and XLA's memory allocator."""
 
 from ...hardware.device import Vendor
+from ...hardware.memory import shared_fraction
 from ...software.jax_plugins import has_other_plugins, jax_cuda
 from .. import xla_flags
-from ..rule import AMPERE, Effect, Facts, label, rule
+from ..rule import AMPERE, TORCH_FRACTION, Effect, Facts, label, rule
 
 _JAX = "https://github.com/jax-ml/jax"
 _PLATFORMS = {Vendor.NVIDIA: "cuda", Vendor.AMD: "rocm"}
 # jaxlib accepts either name for the share of the card's memory that JAX takes, but not both.
 _FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _OTHER_FRACTION = "XLA_CLIENT_MEM_FRACTION"
+_UNIFIED_FRACTION = 0.5
 
 
 @rule(
@@ -143,14 +145,37 @@ def shard_autotuning(facts: Facts) -> Effect | None:
 
 @rule(
     when="the card shares the host's memory, as a GB10 does",
-    does=f"`{_FRACTION}=0.5`",
+    does=f"`{_FRACTION}={_UNIFIED_FRACTION}`",
     source="https://github.com/marin-community/marin/pull/2142",
 )
 def unified_memory(facts: Facts) -> Effect | None:
     card = next((card for card in facts.target.real_cards if card.unified_memory), None)
-    if card is None or facts.env.get(_OTHER_FRACTION):
+    if card is None or facts.env.get(_OTHER_FRACTION) or facts.target.share < 1:
         return None
-    return Effect(f"{label(card)} shares the host's memory, of which JAX would take most", env={_FRACTION: "0.5"})
+    why = f"{label(card)} shares the host's memory, of which JAX would take most"
+    return Effect(why, env={_FRACTION: str(_UNIFIED_FRACTION)})
+
+
+@rule(
+    when="the task has a share of a card, as with `t4:0.25`",
+    does=f"sets `{_FRACTION}` and PyTorch's memory fraction to that share, less the CUDA context",
+    source="https://docs.jax.dev/en/latest/gpu_memory_allocation.html",
+)
+def card_share(facts: Facts) -> Effect | None:
+    share, card = facts.target.share, next(iter(facts.target.real_cards or facts.target.cards), None)
+    if share == 1:
+        return None
+    fraction = shared_fraction(card, share * _UNIFIED_FRACTION if card and card.unified_memory else share)
+    if card and fraction <= 0:
+        return Effect(f"{share} of {label(card)} has no room beside the CUDA context. Ask for more.", refuses=True)
+    software, variable = facts.software, _OTHER_FRACTION if facts.env.get(_OTHER_FRACTION) else _FRACTION
+    may_use_torch = software.python is None or software.guessed or (software.version("torch") and not facts.is_lane)
+    return Effect(
+        f"other tasks use the same card, and this one has {share} of it",
+        env={variable: str(fraction)},
+        rewrites={TORCH_FRACTION: fraction} if may_use_torch else {},
+        overrides_user=True,
+    )
 
 
 @rule(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ..base.errors import LaunchError
 from ..base.frozen import frozen, frozen_kw_only
 from ..hardware.target import Target
+from ..software.containers import Engine
 from ..spec.schema import Resources, Task
 from ..store.records import Cause, TaskStatus
 from ..store.runs import Run
@@ -50,6 +51,13 @@ class Backend(ABC):
         self.settings = settings
         # The prices for an hour, by card and for "cpu".
         self.prices: dict[str, float] = {}
+        # Takes a line for the user, as about something slow that is being done.
+        self.notify: Callable[[str], None] = lambda line: None
+
+    @property
+    def engine(self) -> Engine | None:
+        """What the site says runs containers."""
+        return getattr(self.settings, "containers", None)
 
     def inherited(self) -> Mapping[str, str]:
         """The environment that a job gets from the submitter."""

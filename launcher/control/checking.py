@@ -60,7 +60,7 @@ class CheckedJob:
 
 def check(request: JobRequest, notify: Notify) -> tuple[list[CheckedJob], CheckedJob | None]:
     """The job on each card that was tried, and the cheapest of those on which it works."""
-    backend = choose_backend(request.on)
+    backend = choose_backend(request.on, notify)
     if request.is_auto:
         tried = list(_until_one_works(request, backend, notify))
     else:

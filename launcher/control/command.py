@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from ..base.errors import BadValue
 from ..hardware.target import UnknownCard, catalog_target
 from ..rules.custom import all_rules, with_site_rules
 from ..rules.here import plan_command, plan_here, raise_refusals, software_for
@@ -31,6 +32,8 @@ def command_options(request: CommandRequest) -> Iterator[Options]:
 def plan_exec(command: Sequence[str], request: CommandRequest) -> Plan:
     """Raises `Refusal` if a rule refuses the command."""
     with command_options(request) as options:
+        for name in (name for name in ("requirements", "image", "cwd") if getattr(options, name) is not None):
+            raise BadValue((name,), "`launch exec` runs a command as it is. Use `launch run`, or set this to null.")
         plan = plan_command(command, options, request.gpu, os.environ)
     raise_refusals(plan, "the command")
     return plan

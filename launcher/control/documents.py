@@ -40,6 +40,7 @@ class TaskDocument(TypedDict):
     target: str | None
     cpu_fallback: bool
     rewrites: dict[str, Any]
+    packages: dict[str, str]
     plans: dict[str, dict[str, Any]] | None
 
 
@@ -90,6 +91,7 @@ def _task_document(handle: RunHandle, task_id: str) -> TaskDocument:
         "target": status.plan and str(status.plan.target),
         "cpu_fallback": bool(status.plan and status.plan.target.cpu_fallback),
         "rewrites": status.plan.rewrites if status.plan else {},
+        "packages": status.plan.packages if status.plan else {},
         "plans": plans and {"submitted": plan_document(plans[0]), "actual": plan_document(plans[1])},
     }
     return cast(TaskDocument, document)
@@ -109,6 +111,7 @@ def plan_document(plan: Plan) -> dict[str, object]:
         "target": str(plan.target),
         "cpu_fallback": plan.target.cpu_fallback,
         "python": plan.python,
+        "packages": plan.packages,
         "env": plan.env,
         "rewrites": plan.rewrites,
         "rules": unstructure(plan.rules),

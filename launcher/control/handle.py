@@ -36,7 +36,7 @@ _SECONDS_BETWEEN_REMINDERS = 30
 class RunHandle:
     def __init__(self, run: Run, notify: Notify) -> None:
         self.run = run
-        self.backend = backend_of(run)
+        self.backend = backend_of(run, notify)
         # By task id, as of the last `refresh`.
         self.statuses = dict.fromkeys(run.tasks, TaskStatus())
         # Whether any process or queued job may still change them.

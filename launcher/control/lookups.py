@@ -14,6 +14,7 @@ from ..store.gathering import gather
 from ..store.home import Home
 from ..store.keys import CacheKey, Interpreters, KeyMaker, output_identity
 from ..store.records import TaskStatus
+from ..store.runtimes import Runtimes
 
 
 class Lookups:
@@ -28,7 +29,8 @@ class Lookups:
         finished: Mapping[str, TaskStatus] | None = None,
     ) -> None:
         self._tasks, self._statuses = {task.id: task for task in tasks}, dict(finished or {})
-        self._home, self._backend, self._interpreters = home, backend, Interpreters(backend.inherited())
+        self._home, self._backend = home, backend
+        self._interpreters = Interpreters(backend.inherited(), Runtimes(home, backend.engine))
         self._lister = CodeLister(Path(directory), home, digests := Digests(home))
         self._maker = KeyMaker(home, directory, self._tasks, self._lister.code, self._interpreters, digests)
         self._identities = {
@@ -60,7 +62,8 @@ class Lookups:
             self.warnings.append(f"{problem}, too many to search, so {loss}. Name a step's files in `code`.")
 
     def _add_command(self, task: Task, *, is_keyed: bool) -> None:
-        search_path = self._interpreters.of(task).search_path if is_keyed and self._backend.shares_files else ()
+        is_here = self._backend.shares_files and not task.options.image
+        search_path = self._interpreters.of(task).search_path if is_keyed and is_here else ()
         try:
             self._lister.add_command(task, search_path, is_keyed=is_keyed)
         except BadValue as error:

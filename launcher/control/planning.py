@@ -14,6 +14,7 @@ from ..rules.here import check_flags, plan_here, task_software
 from ..rules.plan import Plan
 from ..software.interpreter import interpreter_finder
 from ..software.packages import Software
+from ..software.runtime import HOST, Runtime
 from ..spec.command_line import CommandDocument
 from ..spec.document import Document
 from ..spec.graph import build_job
@@ -23,6 +24,7 @@ from ..store.code import Code
 from ..store.home import Home
 from ..store.keys import CacheKey
 from ..store.records import TaskStatus
+from ..store.runtimes import Runtimes, with_environments
 from . import selecting
 from .lookups import Lookups
 from .requests import JobRequest, blame_card
@@ -68,12 +70,16 @@ def plan_spec(request: JobRequest, backend: Backend, gpu: GpuRequest | None, *, 
     distinct = {id(task.options): task.options for task in chosen}
     changed = {key: merged for key, options in distinct.items() if (merged := with_site_rules(options)) != options}
     tasks = [replace(task, options=changed[key]) if (key := id(task.options)) in changed else task for task in chosen]
+    home = Home.find()
+    tasks, runtimes = with_environments(tasks, home), Runtimes(home, backend.engine)
     with document.locating_errors():
         refuse_written_secrets(job.name, tasks, backend)
-        lookups = Lookups(Home.find(), str(Path.cwd()), tasks, backend)
+        if is_here := backend.shares_files and to_run:
+            runtimes.prepare(tasks, backend.notify)
+        lookups = Lookups(home, str(Path.cwd()), tasks, backend)
         if to_run:
             lookups.list_code(tasks)
-        planned = plan_tasks(tasks, backend, lookups if backend.shares_files and to_run else None, gpu, to_run=to_run)
+        planned = plan_tasks(tasks, backend, lookups if is_here else None, gpu, to_run=to_run, runtimes=runtimes)
     return PlannedJob(job.name, planned, backend, gpu, lookups.code, (*job.warnings, *lookups.warnings), job.tags)
 
 
@@ -90,8 +96,12 @@ def plan_tasks(
     gpu_flag: GpuRequest | None = None,
     *,
     to_run: bool = True,
+    runtimes: Runtimes | None = None,
 ) -> list[PlannedTask]:
-    """With no `lookups`, or where a task needs one that will run, looking in the cache is left to its worker."""
+    """With no `lookups`, or where a task needs one that will run, looking in the cache is left to its worker.
+
+    Without `runtimes` that are ready on this machine, nothing is known of a step's own environment or image.
+    """
     planned, inherited = [], backend.inherited()
     # Tasks with the same options and the same interpreter share one plan, and one check of its XLA flags.
     plans: dict[object, tuple[Plan, Software, str | None]] = {}
@@ -101,9 +111,11 @@ def plan_tasks(
             if id(task.options) not in finders:
                 finders[id(task.options)] = repr(task.options), interpreter_finder({**inherited, **task.options.env})
             options_text, find_interpreter = finders[id(task.options)]
-            kind = options_text, "lane" if task.lane else find_interpreter(task.command)
+            is_own = bool(task.environment or task.options.image)
+            runtime = runtimes.of(task) if runtimes and backend.shares_files and to_run else None if is_own else HOST
+            kind = options_text, "lane" if task.lane else (runtime or HOST).kind_of(task.command, find_interpreter)
             if kind not in plans:
-                plans[kind] = _plan(task, backend, to_run)
+                plans[kind] = _plan(task, backend, runtime, to_run)
             plan, software, unavailable = plans[kind]
             key, hit = lookups.look_up(task, plan) if lookups else (None, None)
             if hit is None and kind not in flags_checked:
@@ -113,7 +125,7 @@ def plan_tasks(
     return planned
 
 
-def _plan(task: Task, backend: Backend, to_run: bool) -> tuple[Plan, Software, str | None]:
+def _plan(task: Task, backend: Backend, runtime: Runtime | None, to_run: bool) -> tuple[Plan, Software, str | None]:
     """The plan, the software that it assumes, and why the backend cannot run the task, if it cannot."""
     resources, unavailable = task.options.resources, None
     try:
@@ -124,7 +136,8 @@ def _plan(task: Task, backend: Backend, to_run: bool) -> tuple[Plan, Software, s
         target = catalog_target(resources.gpu)
     inherited = backend.inherited()
     # On a backend with a file system of its own, only a lane's packages are known to be the same as here.
-    software = task_software(task, target, inherited) if task.lane or backend.shares_files else Software()
+    is_known = task.lane or backend.shares_files
+    software = task_software(task, target, inherited, runtime) if runtime and is_known else Software()
     return plan_here(task.options, target, software, inherited), software, unavailable
 
 

@@ -9,6 +9,7 @@ from ..backends import Backend, is_claimed
 from ..backends.registry import backend_of
 from ..base.errors import LaunchError
 from ..base.frozen import frozen_kw_only
+from ..spec.schema import Task
 from ..store.code import Code, code_of_released_snapshot, learn_results
 from ..store.costs import is_spent, money, total_cost
 from ..store.digests import Digests
@@ -20,8 +21,10 @@ from ..store.project import Project, TooManyFiles
 from ..store.provenance import describe_submission
 from ..store.records import TaskStatus
 from ..store.runs import Run
+from ..store.runtimes import Runtimes, with_environments
 from ..store.snapshot import replacing_snapshot, upgrade_launcher
 from .changed_options import change_options
+from .downloads import download_inputs
 from .handle import RunHandle
 from .lookups import Lookups
 from .notifying import forget_notification, notification_command, start_watcher
@@ -43,7 +46,7 @@ class ResumeRequest:
 
 def resume(run: Run, request: ResumeRequest, notify: Notify) -> RunHandle:
     """Starts what a run has left unfinished, and does not wait for it."""
-    backend, directory = backend_of(run), Path(run.record.directory)
+    backend, directory = backend_of(run, notify), Path(run.record.directory)
     if request.takes_code and not directory.is_dir():
         raise LaunchError(f"--code: run {run.id} was started in {directory}, which is gone. Resume it without --code.")
     with chdir(directory) if directory.is_dir() else nullcontext():
@@ -61,17 +64,25 @@ def _prepare(run: Run, backend: Backend, request: ResumeRequest, notify: Notify)
     kept = _kept_tasks(run, statuses, shares_files=backend.shares_files)
     unfinished = [task for task in run.record.tasks if task.id not in kept]
     remaining, changed_options = change_options(run.record.tasks, unfinished, request.overrides)
-    lookups, earlier_code = Lookups(run.home, run.record.directory, run.record.tasks, backend, kept), Code.read(run)
-    # Without a snapshot, what is left runs today's code.
+    # Without a snapshot, what is left runs today's code, with today's requirements.
     if lists_code := bool(remaining) and (run.record.snapshot is None or request.takes_code):
+        remaining = with_environments(remaining, run.home)
+        changed_options += _changed_requirements(run, remaining)
+    runtimes = Runtimes(run.home, backend.engine) if lists_code else Runtimes.of_run(run)
+    renewed = {task.id: task for task in remaining}
+    if backend.shares_files:
+        runtimes.prepare(remaining, notify)
+    lookups, earlier_code = Lookups(run.home, run.record.directory, run.record.tasks, backend, kept), Code.read(run)
+    if lists_code:
         learn_results(run)
-        lookups.list_code(run.record.tasks)
+        lookups.list_code([renewed.get(task.id, task) for task in run.record.tasks])
     # The project's files may have changed since the snapshot, so a remote task's key is left to its worker.
-    tasks = plan_tasks(remaining, backend, None if backend.is_remote else lookups)
+    tasks = plan_tasks(remaining, backend, None if backend.is_remote or run.record.snapshot else lookups, runtimes=runtimes)
     require_runnable(tasks, backend)
     if request.max_cost is not None or (changed_options and run.record.max_cost is not None):
         require_prices(tasks, run.record.prices)
     _set_budget(run, tasks, statuses, request.max_cost)
+    download_inputs(tasks, backend)
     if backend.is_remote and lists_code:
         # If every task was a cache hit at first, no snapshot was taken, and an output has since been removed.
         with replacing_snapshot(run) if run.record.snapshot else nullcontext():
@@ -100,6 +111,11 @@ def _prepare(run: Run, backend: Backend, request: ResumeRequest, notify: Notify)
         forget_notification(run)
     announce(run, tasks, backend, notify)
     return tasks
+
+
+def _changed_requirements(run: Run, tasks: Sequence[Task]) -> list[str]:
+    steps = dict.fromkeys(task.step for task in tasks if task.environment != run.tasks[task.id].environment)
+    return [f"steps.{step}.requirements: they have changed" for step in steps]
 
 
 def _set_budget(

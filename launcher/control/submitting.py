@@ -36,7 +36,7 @@ from .starting import announce, reset_statuses, snapshot_with_code, with_plans
 
 def plan(request: JobRequest, notify: Notify) -> PlannedJob:
     """What `submit` would do. A card that the backend lacks is a note here, and not an error."""
-    job = _plan_on_chosen_card(request, choose_backend(request.on), notify)
+    job = _plan_on_chosen_card(request, choose_backend(request.on, notify), notify)
     for planned in job.tasks:
         raise_refusals(planned.plan, f"step {planned.task.step}")
     job = _sized(job, notify, compares=True)
@@ -63,7 +63,7 @@ def submit(
     By default a job is checked first if it has lanes on remote cards. Until `before_start` is called, an interruption
     leaves nothing behind. With `notifies`, the site file's `notify` command is called when the run ends.
     """
-    backend, home = choose_backend(request.on), Home.find()
+    backend, home = choose_backend(request.on, notify), Home.find()
     has_watcher = notifies and bool(notification_command())
     # The lock keeps `gc` from removing a cache hit before the record names it.
     with ExitStack() as until_recorded:

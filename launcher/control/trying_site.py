@@ -44,7 +44,7 @@ class _OutOfTime(KeyboardInterrupt):
 
 
 def examine_site(name: str, gpu: GpuRequest, limit: Duration, notify: Notify) -> list[Finding]:
-    backend, shared = choose_backend(name), Home.find()
+    backend, shared = choose_backend(name, notify), Home.find()
     try:
         backend.target(Resources(gpu=gpu))
     except UnknownCard as error:

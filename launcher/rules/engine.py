@@ -64,6 +64,7 @@ def make_plan(options: Options, target: Target, software: Software, inherited: M
         warnings=tuple(Reason(name, effect.why) for name, effect in warnings.items()),
         refusals=tuple(Reason(name, effect.why) for name, effect in effects.items() if effect.refuses),
         python=software.python.path if software.python else None,
+        packages=software.own_packages if software.environment or software.is_in_image else {},
         checks=checks,
     )
 

@@ -10,7 +10,8 @@ from ..base.errors import BadValue, LaunchError, Refusal
 from ..base.programs import ask
 from ..hardware.probes import probe
 from ..hardware.target import GpuRequest, Target, target_here
-from ..software.packages import Software, inspect_software
+from ..software.packages import Software
+from ..software.runtime import HOST, Runtime
 from ..spec.schema import Options, Task
 from . import xla_flags
 from .custom import with_site_rules
@@ -27,7 +28,9 @@ _COMPILE_SCRIPT = f"import jax; print({_READY!r}, flush=True); jax.jit(lambda x:
 _TIMEOUT_SECONDS = 300
 
 
-def software_for(command: Sequence[str], options: Options, target: Target, inherited: Mapping[str, str]) -> Software:
+def software_for(
+    command: Sequence[str], options: Options, target: Target, inherited: Mapping[str, str], runtime: Runtime = HOST
+) -> Software:
     """Describes the Python that the command will run.
 
     If the command shows no Python, the one on PATH is inspected instead. That takes time, so it is done only where a
@@ -37,11 +40,11 @@ def software_for(command: Sequence[str], options: Options, target: Target, inher
     may_load_plugin = target.on_gpu or target.cpu_fallback or (target.unrestricted and find_spec("jax_plugins"))
     guess = bool(may_load_plugin or options.rules.add or environment.get(XLA_FLAGS))
     python = None if command == LANE_COMMAND else options.python
-    return inspect_software(command, environment, python=python, guess=guess)
+    return runtime.inspect(command, environment, python=python, guess=guess)
 
 
-def task_software(task: Task, target: Target, inherited: Mapping[str, str]) -> Software:
-    return software_for(LANE_COMMAND if task.lane else task.command, task.options, target, inherited)
+def task_software(task: Task, target: Target, inherited: Mapping[str, str], runtime: Runtime = HOST) -> Software:
+    return software_for(LANE_COMMAND if task.lane else task.command, task.options, target, inherited, runtime)
 
 
 def plan_here(options: Options, target: Target, software: Software, inherited: Mapping[str, str]) -> Plan:
@@ -81,7 +84,7 @@ def raise_refusals(plan: Plan, what: str) -> None:
 
 def check_flags(plan: Plan, options: Options, software: Software, inherited: Mapping[str, str]) -> None:
     """Raises if the job's jaxlib rejects the plan's XLA_FLAGS. In the job, XLA would exit without an exception."""
-    if not plan.env.get(XLA_FLAGS) or plan.python is None or not software.version("jaxlib"):
+    if not plan.env.get(XLA_FLAGS) or plan.python is None or not software.version("jaxlib") or software.is_in_image:
         return
     environment = {**inherited, **plan.env, "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     if (message := _flag_error(plan.python, tuple(environment.items()))) is None:

@@ -43,6 +43,8 @@ class Plan:
     refusals: tuple[Reason, ...] = ()
     # The interpreter whose packages the rules saw.
     python: str | None = None
+    # Their versions, for a step with `requirements` or an `image`.
+    packages: dict[str, str] = field(default_factory=dict)
     checks: Checks = field(default_factory=Checks)
 
     def room_bytes(self, inherited: Mapping[str, str]) -> int | None:

@@ -35,6 +35,15 @@ class Software:
     arm_host: bool = False
     # The interpreter's sys.path.
     search_path: tuple[str, ...] = ()
+    # The step's own virtual environment, if it has `requirements`.
+    environment: str | None = None
+    # The paths above are inside a container.
+    is_in_image: bool = False
+
+    @property
+    def own_packages(self) -> dict[str, str]:
+        """A remote job has a copy of launch on its path, whether or not the command's Python has it installed."""
+        return {name: version for name, version in self.packages.items() if name != "launch"}
 
     def version(self, package: str) -> tuple[int, ...]:
         """The package's (major, minor, patch), or an empty tuple if it is not installed."""

@@ -16,6 +16,7 @@ from ..base.errors import BadValue, Key, LaunchError, suggest
 from ..base.typed import Plain, structure
 from . import fast_interpolation
 from .expansion_limits import MAX_EXPANDED, check_expansion, check_nesting, text_size
+from .runtime_options import FOR_COMMANDS
 from .sweep import RANDOM, ZIP, Axis, read_axes, read_swept, read_value
 from .tree import RawSpec, flatten, merged, names_in, value_at, with_value
 
@@ -57,7 +58,8 @@ class Document:
         """The message of an error or a warning, after the file and line, or the override, that set its key."""
         key = error.key
         # A step inherits the options of the spec, so the value may have been written there.
-        if key[:1] == ("steps",) and key not in self._origins and len(key) > 3 and key[2:] in self._origins:
+        is_option = len(key) > 3 or (len(key) == 3 and key[2] in FOR_COMMANDS)
+        if key[:1] == ("steps",) and key not in self._origins and is_option and key[2:] in self._origins:
             key, error = key[2:], BadValue(key[2:], error.problem)
         # If the value is just `${vars.NAME}`, the mistake is where that variable was set.
         raw = value_at(self._spec, key, None)

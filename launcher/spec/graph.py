@@ -20,6 +20,7 @@ from .document import Document
 from .expansion_limits import MAX_EXPANDED, text_size
 from .gathers import Gather, as_written
 from .rule_choices import Rewrites
+from .runtime_options import FOR_COMMANDS
 from .schema import Options, Parallel, Task, map_text
 from .steps import OPTION_KEYS, Flags, Step, check_against_earlier, check_keys, lane_warnings, parse_options, parse_step
 from .sweep_syntax import MAX_TASKS
@@ -239,7 +240,16 @@ class _Builder:
                 if "LAUNCH_" in text[1] or "LAUNCH_" in shared_text:
                     self._unexpanded |= {(each.key, each.problem): each for each in unexpanded_variables(step.task)}
             steps[name] = self._parsed[text]
+        self._note_unused_by_lanes(shared, [step.task for step, _, _ in steps.values()])
         return steps
+
+    def _note_unused_by_lanes(self, shared: RawSpec, tasks: Collection[Task]) -> None:
+        for name in (name for name in FOR_COMMANDS if shared.get(name) is not None):
+            problem = "only commands take this, and a lane runs in launch's own Python."
+            if all(task.lane for task in tasks):
+                raise BadValue((name,), f"{problem} Remove it.")
+            if any(task.lane for task in tasks):
+                self._lane_warnings[name] = BadValue((name,), f"{problem} Move it into the steps that are commands.")
 
     def _identity(self, step: Step) -> str:
         """A text that is equal for two steps exactly if they would do the same work, given the same inputs."""

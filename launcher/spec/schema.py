@@ -65,8 +65,14 @@ class Options:
     retry: Retry = field(default_factory=Retry)
     rewrites: Rewrites = field(default_factory=Rewrites)
     rules: RuleChoices = field(default_factory=RuleChoices)
-    # The Python interpreter that a command ends up running, for when the command line does not show it.
+    # The Python interpreter that a command ends up running, for when the command line does not show it. With
+    # `requirements`, the one that their environment is made from.
     python: str | None = None
+    # A command's own packages: lines of a requirements file, or the path of a file that declares them.
+    requirements: tuple[str, ...] | str | None = None
+    # The container that a command runs in, and its working folder.
+    image: str | None = None
+    cwd: str | None = None
     # Names of environment variables that are passed to the task and never stored.
     secrets: tuple[str, ...] = ()
 
@@ -106,6 +112,8 @@ class Task:
     optional_needs: int = 0
     # Whether it runs even if its output is in the cache, which it then replaces.
     is_forced: bool = False
+    # The name of the virtual environment for its `requirements`, which is a hash of what they said when it was planned.
+    environment: str | None = None
 
     @property
     def required(self) -> tuple[str, ...]:

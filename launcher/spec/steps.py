@@ -24,6 +24,7 @@ from ..hardware.probes.masks import MASKS
 from ..hardware.target import GpuRequest
 from ..lane import Lane, LaneError, setting
 from ..plugins import lane_versions, load_lane
+from . import runtime_options
 from .gathers import Gather, is_gather, parse_gather
 from .schema import Options, Parallel, Task, referenced_steps
 from .tree import merged
@@ -128,6 +129,7 @@ def parse_step(
         options_cache[text] = _step_options(raw_step, shared, flags, key)
     options = options_cache[text]
     if keys.lane:
+        options = runtime_options.for_lane(options, raw_step, key)
         task, settings = _lane_task(Task(id=name, step=name, options=options), keys, raw_step.get("with"), key)
     else:
         task, settings = _command_task(options, keys, raw_step, key), None
@@ -136,7 +138,7 @@ def parse_step(
             problem = "${output} is empty until the task has run. Use it in `command`, `env` or `with`."
             raise BadValue((*key, part), problem)
     task = _with_inputs(task, keys.inputs, (*key, "inputs"))
-    parts = {"with": raw_step.get("with"), "command": task.command, "env": task.options.env}
+    parts = {"with": raw_step.get("with"), "command": task.command, "env": task.options.env, "cwd": options.cwd}
     edges = {part: referenced_steps(value) for part, value in parts.items()}
     edges |= {"inputs": referenced_steps(raw_step.get("inputs")), "needs": list(keys.needs)}
     gathers: dict[str, Gather] = {}
@@ -147,7 +149,7 @@ def parse_step(
             elif other not in step_names:
                 raise BadValue((*key, part), f"there is no step {other!r}. {suggest(other, step_names)}")
     # Taken from the prepared settings, since a lane may have dropped an input that it will not use.
-    reads = referenced_steps(task.settings) + edges["command"] + edges["env"] + edges["inputs"]
+    reads = referenced_steps(task.settings) + edges["command"] + edges["env"] + edges["inputs"] + edges["cwd"]
     if gathers:
         task = replace(task, gathers={name: gathers[name] for name in reads if name in gathers})
         reads = [name for name in reads if name not in gathers]
@@ -199,7 +201,7 @@ def _step_options(raw_step: Mapping[str, Plain], shared: Mapping[str, Plain], fl
         resources = replace(resources, parallel=flags.parallel)
     if resources.gpu.count <= 1 and resources.nodes == 1:
         resources = replace(resources, parallel=Parallel.REPLICATED)
-    return replace(options, resources=resources)
+    return runtime_options.with_absolute_paths(replace(options, resources=resources), key)
 
 
 def _lane_task(task: Task, keys: _StepKeys, raw_settings: Plain, key: Key) -> tuple[Task, object]:
@@ -251,7 +253,8 @@ def _command_task(options: Options, keys: _StepKeys, raw_step: Mapping[str, Plai
     scripts = [word for word in command if word.endswith(_SCRIPT_SUFFIXES)]
     scripts += [program for program in command[:1] if "/" in program]
     # Unlike `Path.is_file`, this does not raise for an argument that is too long to be a file's name.
-    paths = [Path(script).absolute() for script in scripts if keys.cache and os.path.isfile(script)]  # noqa: PTH113
+    paths = [path for script in scripts if keys.cache and os.path.isfile(path := Path(options.cwd or "", script))]  # noqa: PTH113
+    paths = [*map(Path.absolute, paths), *runtime_options.files_of(options, key)]
     name, files, cache = key[-1], _files(paths), bool(keys.cache)
     return Task(id=name, step=name, options=options, command=command, files=files, code=keys.code, cache=cache)
 

@@ -143,7 +143,7 @@ class CodeLister:
             return
         groups = [self._group((patterns, is_default, is_keyed, *search_path), shared, is_keyed=is_keyed)]
         if is_default:
-            self._named |= dict.fromkeys(named := project.named_by(task.command))
+            self._named |= dict.fromkeys(named := project.named_by(task.command, task.options.cwd))
             if paths := [path for path in project.existing(named) if path not in excluded]:
                 groups.append(self._group((is_keyed, *paths), map(self._with_name, paths), is_keyed=is_keyed))
         self.code.groups_of[task.id] = groups

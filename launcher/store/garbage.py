@@ -1,5 +1,6 @@
 """Removing from the state folder what no run uses."""
 
+import json
 import os
 import re
 import resource
@@ -15,6 +16,7 @@ from ..base.frozen import frozen
 from .cache_use import KEY, RUN_ID, CacheUse
 from .home import Home
 from .runs import Run
+from .runtimes import Runtimes
 
 _TRASH = ".trash-"
 # An entry, a working folder, a file beside them, or such a file that was left half written.
@@ -48,11 +50,25 @@ class Collector:
             if (re.fullmatch(RUN_ID, path.name) and path.name not in self._kept) or path.name.startswith(_TRASH):
                 yield self._remove(path)
         yield from self._collect_cache(used)
+        yield from self._collect_runtimes()
         for folder in (*self._inside(home.compiled), home.checks, home.digests) if before else ():
             for path in self._inside(folder):
                 with suppress(FileNotFoundError):
                     if path.is_file() and path.lstat().st_mtime < (before or 0):
                         yield self._remove(path)
+
+    def _collect_runtimes(self) -> Iterator[Garbage]:
+        """The environments and images that no kept run names. Each is only a copy of what its source has."""
+        home = self._home
+        if not (paths := [*self._inside(home.environments), *self._inside(home.images)]):
+            return
+        records = "".join(Run(home, run_id).record_text() for run_id in self._kept)
+        names = set(re.findall(r'"environment": "([\w-]+)"', records))
+        images = (json.loads(text) for text in set(re.findall(r'"image": ("(?:[^"\\]|\\.)*")', records)))
+        names |= {Runtimes(home, None).image_file(image).stem for image in images}
+        for path in (path for path in paths if path.stem not in names):
+            garbage = self._remove(path)
+            yield from [garbage] if path.suffix != ".lock" else []
 
     def _collect_cache(self, used: CacheUse) -> Iterator[Garbage]:
         unused: dict[str, list[Path]] = defaultdict(list)

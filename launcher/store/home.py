@@ -71,6 +71,16 @@ class Home:
         """The outcomes of rehearsals. They may be deleted at any time."""
         return self.path / "checks"
 
+    @property
+    def environments(self) -> Path:
+        """The virtual environments of steps with `requirements`."""
+        return self.path / "environments"
+
+    @property
+    def images(self) -> Path:
+        """What Apptainer has pulled from registries."""
+        return self.path / "images"
+
     @contextmanager
     def locked(self, *, exclusive: bool = False) -> Iterator[None]:
         """A submitter shares this lock from its first look in the cache until its run is recorded. `gc` waits."""

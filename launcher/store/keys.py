@@ -12,11 +12,12 @@ from ..plugins import lane_versions
 from ..rules.plan import Plan
 from ..rules.rule import ALLOCATOR, TORCH_FRACTION
 from ..software.interpreter import interpreter_finder
-from ..software.packages import Software, inspect_software
+from ..software.packages import Software
 from ..spec.schema import Task, fill_outputs, map_text
 from .code import Code
 from .digests import Digests, digest_of
 from .home import Home
+from .runtimes import Runtimes
 
 # A kind of thing that a key covers, such as "setting" or "file", and the values of those things by their names.
 type Part = tuple[str, Mapping[str, object]]
@@ -37,15 +38,15 @@ def output_identity(key: str, version: str | None) -> str:
 class Interpreters:
     """The Python of each command, or the default one where its words show none. Each is inspected once."""
 
-    def __init__(self, inherited: Mapping[str, str]) -> None:
-        self._inherited = inherited
+    def __init__(self, inherited: Mapping[str, str], runtimes: Runtimes) -> None:
+        self._inherited, self.runtimes = inherited, runtimes
         self._finder = cache(lambda env: interpreter_finder({**inherited, **dict(env)}))
         self._inspected: dict[object, Software] = {}
 
     def of(self, task: Task) -> Software:
-        env, python = tuple(task.options.env.items()), task.options.python
-        if (kind := (env, python, self._finder(env)(task.command))) not in self._inspected:
-            self._inspected[kind] = inspect_software(task.command, {**self._inherited, **dict(env)}, python=python)
+        env, python, runtime = tuple(task.options.env.items()), task.options.python, self.runtimes.of(task)
+        if (kind := (env, python, runtime, runtime.kind_of(task.command, self._finder(env)))) not in self._inspected:
+            self._inspected[kind] = runtime.inspect(task.command, {**self._inherited, **dict(env)}, python=python)
         return self._inspected[kind]
 
 
@@ -65,6 +66,7 @@ class KeyMaker:
         self._directory, self._code, self._interpreters, self._digests = directory, code, interpreters, digests
         self._group = cache(lambda index: _hashed(code.current(index, home, digests)))
         self._packages: dict[int, tuple[Mapping[str, object], str]] = {}
+        self._images: dict[str, str] = {}
 
     def key(self, task: Task, plan: Plan, upstream: Mapping[str, str], copies: Sequence[str] = ()) -> CacheKey | None:
         """None for a task whose code is not known. A task that gathers must come from `gather`.
@@ -91,10 +93,12 @@ class KeyMaker:
         packages, packages_digest = self._packages_of(task)
         other = {
             "the lane": task.lane,
-            "the working folder": None if task.lane else self._directory,
+            "the working folder": None if task.lane else fill_outputs(task.options.cwd, outputs) or self._directory,
             "the mesh": [resources.parallel, plan.target.device_count, resources.nodes],
             "the shard": unstructure(task.shard),
         }
+        if task.options.image:
+            other["the image"] = self._image_identity(task)
         rewrites = {name: value for name, value in plan.rewrites.items() if name not in (ALLOCATOR, TORCH_FRACTION)}
         # What a user's rule sets counts as the spec's `env` does.
         rules = {rule.id: rule.changes for rule in plan.rules if rule.id in task.options.rules.add}
@@ -119,12 +123,19 @@ class KeyMaker:
         ]
         return CacheKey(f"{task.lane or 'command'}-{digest_of(hashed)[:24]}", parts)
 
+    def _image_identity(self, task: Task) -> str:
+        if (image := str(task.options.image)) not in self._images:
+            self._images[image] = self._interpreters.runtimes.image_identity(task, self._digests)
+        return self._images[image]
+
     def _packages_of(self, task: Task) -> tuple[Mapping[str, object], str]:
         if task.lane:
             return _hashed(lane_versions(task.lane))
         if id(software := self._interpreters.of(task)) not in self._packages:
-            # A remote job has a copy of launch on its path, whether or not the command's Python has it installed.
-            packages = {name: version for name, version in software.packages.items() if name != "launch"}
+            packages = software.own_packages
+            if software.environment:
+                # A package from git or from a folder can change and keep its version.
+                packages |= {"the requirements": str(task.environment)}
             python = re.search(r"/python(\d\.\d+t?)\b", " ".join(software.search_path))
             self._packages[id(software)] = _hashed(packages | {"python": python and python[1]})
         return self._packages[id(software)]

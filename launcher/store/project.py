@@ -70,12 +70,12 @@ class Project:
         looks_written = not _RESULT_FOLDERS.isdisjoint(folders) or (name.endswith(".json") and _RESULTS.search(name))
         return in_configs or not looks_written or (path in self._tracked and not name.endswith(".json"))
 
-    def named_by(self, command: Sequence[str]) -> list[str]:
+    def named_by(self, command: Sequence[str], cwd: str | None = None) -> list[str]:
         """The paths that a command's words may name, as in `train.py`, `--config=a.txt` or `sh -c "cat b"`."""
         pieces = (re.split(r"""[\s=,;|&()<"']+""", _REDIRECTION.sub("", word)) for word in command)
         parts = chain(command, *pieces)
         names = (part for part in dict.fromkeys(parts) if part and "$" not in part and not part.endswith(".log"))
-        paths = (os.path.normpath(f"{self.directory}/{name}" if name[0] != "/" else name) for name in names)
+        paths = (os.path.normpath(f"{cwd or self.directory}/{name}" if name[0] != "/" else name) for name in names)
         return [path for path in paths if not path.startswith(("/dev/", "/proc/", "/sys/", f"{self._home.path}/"))]
 
     def existing(self, paths: Iterable[str]) -> list[str]:

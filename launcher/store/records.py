@@ -52,6 +52,8 @@ class Snapshot:
     moved: dict[str, str]
     # Copies of the project's folders that are on Python's path.
     python_path: tuple[str, ...]
+    # The jobs run on a machine that has only these copies, and not the originals.
+    is_sent: bool = False
 
 
 @frozen_kw_only

@@ -188,7 +188,9 @@ class Run:
         def placed(text: str) -> str:
             return str(self.home.path / snapshot.moved[text]) if text in snapshot.moved else text
 
-        files, command = tuple(map(placed, task.files)), tuple(map(placed, task.command))
+        # The relative paths that were moved start from the folder where launch ran.
+        command = tuple(word if task.options.cwd and word[:1] != "/" else placed(word) for word in task.command)
+        files = tuple(map(placed, task.files))
         return replace(task, files=files, command=command, settings=map_text(task.settings, placed))
 
     def python_path(self, current: str) -> str:
@@ -313,7 +315,8 @@ def _check_references(record: RunRecord) -> None:
         gathered = (other for gather in task.gathers.values() for other in (*gather.tasks, *gather.scored_by))
         if not set(gathered).issubset(task.needs):
             raise ValueError(f"the task {task.id} has lost a point that it gathers")
-        if not {*task.inputs, *task.gathers} >= set(referenced_steps([task.settings, task.command, task.options.env])):
+        read = [task.settings, task.command, task.options.env, task.options.cwd]
+        if not {*task.inputs, *task.gathers} >= set(referenced_steps(read)):
             raise ValueError(f"the task {task.id} has lost an input")
         earlier.add(task.id)
     if not earlier or not all(0 <= index < len(record.plans) for index in record.plan_of.values()):

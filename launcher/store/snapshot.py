@@ -46,10 +46,12 @@ def take_snapshot(run: Run, tasks: Sequence[Task], *, shares_files: bool, notify
         copies.place_input(name)
     for word, is_program in {(word, index == 0) for task in tasks for index, word in enumerate(task.command)}:
         copies.place_word(word, is_program=is_program)
+    for folder in {task.options.cwd for task in tasks if task.options.cwd}:
+        copies.place_working_folder(folder)
     scripts, environments = Scripts(tasks, here, root), [*left_out_environments(root, copies.code, run.home.path)]
     used = list(filter(scripts.mention, environments))
     # This comes before the environments are linked, or their own packages would count as the project's.
-    importable = [copy for folder in _import_folders(tasks, used) if (copy := copies.of(folder)) and copy.is_dir()]
+    importable = [copy for folder in _import_folders(tasks, used, run.home) if (copy := copies.of(folder)) and copy.is_dir()]
     sourced = [path for path in sorted(scripts.sourced()) if not any(map(path.is_relative_to, environments))]
     for path in filter(copies.lacks, [*(environments if shares_files else used), *sourced]):
         if shares_files:
@@ -62,6 +64,7 @@ def take_snapshot(run: Run, tasks: Sequence[Task], *, shares_files: bool, notify
         root=str(root),
         moved=copies.moved,
         python_path=tuple(dict.fromkeys(map(copies.stored, importable))),
+        is_sent=not shares_files,
     )
 
 
@@ -159,6 +162,15 @@ class _Copies:
             for child in original.iterdir():
                 self._link_ignored(child, copy / child.name, target / child.name)
 
+    def place_working_folder(self, name: str) -> None:
+        """One in the project has a copy, even if it holds no file that the snapshot takes. Any other stays as it is."""
+        if name.startswith("/") and (copy := self.of(Path(name))) is not None:
+            if Path(name).is_dir() and not os.path.lexists(copy):
+                copy.mkdir(parents=True)
+                # An empty folder would not be sent.
+                (copy / ".keep").touch()
+            self.moved[name] = self.stored(copy)
+
     def place_word(self, word: str, *, is_program: bool) -> None:
         """Redirects a word of a command that is a path, if it would not lead to the same file from the copy."""
         if word in self.moved or "/" not in word or not os.path.exists(word):  # noqa: PTH110 (a word may be too long)
@@ -178,8 +190,8 @@ class _Copies:
 def _not_sent(path: Path, *, is_environment: bool) -> str:
     if is_environment:
         return (
-            f"a command uses the environment {path}, which is not sent with the code, so the job has the image's "
-            "Python in its place. List the packages that it needs under the site's `pip`."
+            f"a command uses the environment {path}, which is not sent with the code, so the job has another "
+            "Python in its place. List the packages that it needs in the step's `requirements`."
         )
     return (
         f"a command sources {path}, which git ignores and so is not sent with the code. "
@@ -198,9 +210,11 @@ def _copy_repositories(root: Path, code: Path, notify: Callable[[str], None], *,
                 notify(f"warning: the job gets the files of {original} without their git repository ({error}).")
 
 
-def _import_folders(tasks: Sequence[Task], environments: Sequence[Path]) -> Iterator[Path]:
+def _import_folders(tasks: Sequence[Task], environments: Sequence[Path], home: Home) -> Iterator[Path]:
     """The folders on the commands' Python paths. An editable install would be imported from the originals."""
-    commands = {(task.command[:3], task.options.python) for task in tasks if task.command}
+    on_host = (task for task in tasks if task.command and not (task.environment or task.options.image))
+    environments = [*environments, *{home.environments / task.environment for task in tasks if task.environment}]
+    commands = {(task.command[:3], task.options.python) for task in on_host}
     pythons = filter(Path.exists, (environment / "bin/python" for environment in environments))
     for command, python in commands | {((str(python),), None) for python in pythons}:
         yield from map(Path, inspect_software(command, os.environ, python=python).search_path)

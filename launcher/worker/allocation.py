@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..base.errors import LaunchError
 from ..base.frozen import frozen_kw_only
 from ..hardware.device import Device
 from ..hardware.probes import probe
@@ -11,6 +12,8 @@ from ..hardware.target import ANY_CARD, choose_target
 from ..rules.here import plan_here, task_software
 from ..rules.plan import Plan
 from ..spec.schema import Task
+from ..store.runs import Run
+from ..store.runtimes import Runtimes
 
 
 @frozen_kw_only
@@ -31,7 +34,7 @@ class Allocation:
     address: str = ""
 
 
-def plan_for(task: Task, allocation: Allocation) -> Plan:
+def plan_for(run: Run, task: Task, allocation: Allocation) -> Plan:
     if allocation.plan is not None:
         return allocation.plan
     resources = task.options.resources
@@ -42,4 +45,6 @@ def plan_for(task: Task, allocation: Allocation) -> Plan:
         # An H200 may come for an H100, and a cluster's name for a card need not be its driver's.
         request = replace(request, card=ANY_CARD)
     target = choose_target(request, devices, cpu_fallback=resources.cpu_fallback)
-    return plan_here(task.options, target, task_software(task, target, os.environ), os.environ)
+    if (runtime := Runtimes.of_run(run).of(task)).environment and not (runtime.environment / "bin/python").exists():
+        raise LaunchError(f"its environment {runtime.environment} has no Python. `launch resume` builds it again.")
+    return plan_here(task.options, target, task_software(task, target, os.environ, runtime), os.environ)

@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..base.frozen import frozen_kw_only
+from ..software.containers import Engine
 from ..spec.schema import Resources
 from ..store.records import Cause
 from .causes import Failure, explain_exit, full_disk, kernel_oom_kills
 from .checkpoints import CheckpointWatch, saved_files
-from .invocation import Invocation, start_child
+from .invocation import Invocation, end_child, start_child
 from .lease import Lease
 from .live_curves import SECONDS_BETWEEN_LOOKS, LiveCurves
 from .meter import OVER_BUDGET, Meter
@@ -109,11 +110,12 @@ class Attempt:
             return watch.has_checkpoint(was_cut_short=was_cut_short, died_of_signal=status < 0)
 
     def _end(self, parent: Parent, pid: int) -> None:
-        grace = self.resources.grace.seconds
-        if self.resources.nodes > 1 and pid not in parent.exited:
+        grace, container = self.resources.grace.seconds, self.invocation.container
+        is_srun = self.resources.nodes > 1 or (container is not None and container.engine == Engine.PYXIS)
+        if is_srun and pid not in parent.exited:
             # srun kills its tasks on SIGTERM. It forwards SIGUSR1, which each node turns into SIGTERM for its child.
             os.kill(pid, signal.SIGUSR1)
             deadline = time.monotonic() + grace + 5
             while pid not in parent.exited and time.monotonic() < deadline:
                 parent.wait(0.1)
-        parent.end_descendants(grace)
+        end_child(parent, self.invocation, grace)

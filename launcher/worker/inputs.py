@@ -2,18 +2,23 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ..base.errors import LaunchError
 from ..base.files import expand_glob
 from ..rules.plan import Plan
+from ..spec.schema import Task
+from ..store import cache
 from ..store.code import Code
 from ..store.digests import Digests, Stamp, digest_of, stamp_of
 from ..store.gathering import gather_in_run, outputs_read
 from ..store.key_changes import describe_changes, name_some
 from ..store.keys import CacheKey, Interpreters, KeyMaker, output_identity
 from ..store.outputs import damage
+from ..store.records import TaskStatus
 from ..store.runs import Run
+from ..store.runtimes import Runtimes
 
 
 class Inputs:
@@ -85,9 +90,19 @@ class Inputs:
                 recipe = status.recipe if need in self._task.follows else ""
                 output = self._run.home.path / str(status.output)
                 upstream[need] = f"{recipe}+{digests.of(output) if output.is_dir() else None}"
-        run = self._run
-        maker = KeyMaker(run.home, run.record.directory, run.tasks, self._code, Interpreters(os.environ), digests)
+        run, interpreters = self._run, Interpreters(os.environ, Runtimes.of_run(self._run))
+        maker = KeyMaker(run.home, run.record.directory, run.tasks, self._code, interpreters, digests)
         return maker.key(self._task, self._plan, upstream, self._files)
+
+
+def find_hit(run: Run, task: Task, plan: Plan, code: Code) -> TaskStatus | None:
+    """For a task whose needs are done, before it is given a card. On an error its worker runs, and records that."""
+    with suppress(LaunchError, OSError):
+        if task.cache and not task.is_forced:
+            inputs = Inputs(run, task.id, plan, code)
+            hit = cache.lookup(run.home, inputs.key.name, TaskStatus(plan=plan)) if inputs.key else None
+            return hit and inputs.gathered.note_in(hit)
+    return None
 
 
 def rewritten(before: Mapping[str, Stamp | None], after: Mapping[str, Stamp | None]) -> list[str]:

@@ -10,7 +10,7 @@ from ..lane import Shard
 from ..rules.here import raise_refusals
 from ..store.runs import Run
 from .allocation import Allocation, plan_for
-from .invocation import build_invocation, start_child
+from .invocation import build_invocation, end_child, start_child
 from .processes import Parent
 from .rendezvous import free_port, past_proxies, rendezvous
 
@@ -27,7 +27,7 @@ def main(home: str, run_id: str, task_id: str, folder: str, address: str, port: 
     signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
     task, status = run.placed_task(task_id), run.status(task_id)
     node = Shard(int(os.environ[INDEX_VARIABLE]), task.options.resources.nodes)
-    plan = plan_for(task, Allocation(is_remote=True))
+    plan = plan_for(run, task, Allocation(is_remote=True))
     raise_refusals(plan, f"node {node.index}")
     if status.plan is not None and plan.rewrites != status.plan.rewrites:
         raise Refusal(f"node {node.index} has {plan.target}, and the first has {status.plan.target}. Name one card.")
@@ -38,7 +38,7 @@ def main(home: str, run_id: str, task_id: str, folder: str, address: str, port: 
     child = start_child(invocation, sys.stdout.fileno())
     while child.pid not in parent.exited and parent.stop_signal is None:
         parent.wait(None)
-    parent.end_descendants(task.options.resources.grace.seconds)
+    end_child(parent, invocation, task.options.resources.grace.seconds)
     child.returncode = parent.exited.get(child.pid, -signal.SIGKILL)
     # srun kills all nodes when one fails. After a stop signal they may still be saving, so this one exits with 0.
     return 0 if parent.stop_signal else child.returncode if child.returncode >= 0 else 128 - child.returncode

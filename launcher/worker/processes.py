@@ -97,10 +97,15 @@ class Parent:
             self.peak_kib = max(self.peak_kib, usage.ru_maxrss)
             self.exited[pid] = os.waitstatus_to_exitcode(status)
 
-    def end_descendants(self, grace: float, spare: frozenset[int] = frozenset()) -> None:
-        """Sends SIGTERM, and SIGKILL after `grace` seconds, to all but the children in `spare` and their trees."""
+    def end_descendants(
+        self, grace: float, spare: frozenset[int] = frozenset(), helpers: frozenset[str] = frozenset()
+    ) -> None:
+        """Sends SIGTERM, and SIGKILL after `grace` seconds, to all but the children in `spare` and their trees.
+
+        The programs named in `helpers` get no SIGTERM. They serve the others, and end by themselves after them.
+        """
         deadline = time.monotonic() + grace
-        if not self._signal_descendants(signal.SIGTERM, spare):
+        if not self._signal_descendants(signal.SIGTERM, spare, helpers):
             return
         # A stopped process does not act on SIGTERM until it is continued.
         self._signal_descendants(signal.SIGCONT, spare)
@@ -109,7 +114,7 @@ class Parent:
             if not self._signal_descendants(signal.SIGKILL if time.monotonic() >= deadline else 0, spare):
                 return
 
-    def _signal_descendants(self, number: int, spare: frozenset[int]) -> bool:
+    def _signal_descendants(self, number: int, spare: frozenset[int], helpers: frozenset[str] = frozenset()) -> bool:
         if not self._reap():
             return False
         import psutil  # Most children leave nothing behind, and never pay for this import.
@@ -119,5 +124,6 @@ class Parent:
             with suppress(psutil.NoSuchProcess):
                 for process in (child, *child.children(recursive=True)):
                     with suppress(psutil.Error):
-                        process.send_signal(number)
+                        if not helpers or process.name() not in helpers:
+                            process.send_signal(number)
         return bool(children)

@@ -113,7 +113,7 @@ class Worker:
         return None
 
     def _plan(self) -> Plan:
-        plan = plan_for(self._task, self._allocation)
+        plan = plan_for(self._run, self._task, self._allocation)
         self._status = replace(self._status, plan=plan)
         raise_refusals(plan, "the task")
         if missing := [name for name in self._task.options.secrets if not os.environ.get(name)]:

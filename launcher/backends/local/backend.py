@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from ...base.errors import Refusal
+from ...base.frozen import frozen_kw_only
 from ...base.processes import start_detached
 from ...hardware.device import Device
 from ...hardware.probes import probe
 from ...hardware.target import Target, card_id, catalog_target, choose_target
+from ...software.containers import Engine
 from ...spec.schema import Resources, Task
 from ...store.notices import note_cancel, note_task_cancels
 from ...store.runs import Run
@@ -21,7 +23,14 @@ from .machine import Machine
 from .marks import processes_of
 
 
+@frozen_kw_only
+class Settings:
+    # What runs a step's `image`. By default, the first engine that is installed.
+    containers: Engine | None = None
+
+
 class LocalBackend(Backend):
+    settings_type = Settings
     # Only the `launch` command sets this. A fork of a user's program would keep all its memory and its files' buffers.
     may_fork = False
     _has_loaded_driver = False
@@ -89,7 +98,7 @@ class LocalBackend(Backend):
                     fork(lambda: become_supervisor(run, log.fileno(), lock.fileno()))
                     return
                 arguments = [f"{__package__}.supervisor", str(run.home.path), run.id]
-                start_detached(arguments, run.record.directory, log, pass_fds=[lock.fileno()])
+                start_detached(arguments, str(run.directory), log, pass_fds=[lock.fileno()])
 
     def poll(self, run: Run, unfinished: Collection[str]) -> Activity:
         is_active = is_claimed(run) or (self._cancellation is not None and self.has_strays(run))

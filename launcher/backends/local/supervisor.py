@@ -15,13 +15,14 @@ from ...base.errors import LaunchError
 from ...hardware.device import Device
 from ...hardware.probes import probe
 from ...rules.plan import Plan
-from ...software.interpreter import find_interpreter
+from ...software.interpreter import interpreter_finder
 from ...spec.schema import Resources, Task
 from ...store.code import Code, learn_results
 from ...store.notices import failed_on_full_disk, note_cancel, note_full_disk
 from ...store.readiness import Readiness
 from ...store.records import State, TaskStatus
 from ...store.runs import Run
+from ...store.runtimes import Runtimes
 from ...worker.allocation import Allocation, plan_for
 from ...worker.processes import Parent, fork, signal_when_orphaned
 from ...worker.worker import Worker
@@ -50,7 +51,7 @@ class Supervisor:
         self._devices = probe(os.environ) if any(task.options.resources.gpu.count for task in pending) else ()
         self._running: dict[int, tuple[Task, Machine]] = {}
         self._losses = Counter[str]()
-        self._code = Code.read(run)
+        self._code, self._runtimes = Code.read(run), Runtimes.of_run(run)
         self._plans: dict[object, Plan] = {}
         # Ready tasks are queued by their resources: if the first of a queue does not fit, none of the rest does.
         self._ready: dict[Resources, deque[Task]] = defaultdict(deque)
@@ -113,9 +114,10 @@ class Supervisor:
         On an error the worker plans, and records it.
         """
         with suppress(LaunchError, OSError):
-            interpreter = "lane" if task.lane else find_interpreter(task.command, os.environ | task.options.env)
+            find, runtime = interpreter_finder(os.environ | task.options.env), self._runtimes.of(task)
+            interpreter = "lane" if task.lane else runtime.kind_of(task.command, find)
             if (kind := (repr(task.options), interpreter, allocation.devices, task.needs)) not in self._plans:
-                self._plans[kind] = plan_for(task, allocation)
+                self._plans[kind] = plan_for(self._run, task, allocation)
             return self._plans[kind]
         return None
 
@@ -223,7 +225,7 @@ def _supervise(run: Run) -> None:
 def become_supervisor(run: Run, log: int, lock: int) -> None:
     """For a forked process. Of the submitter it keeps only the memory and the file descriptor of the run's lock."""
     os.setsid()
-    os.chdir(run.record.directory)
+    os.chdir(run.directory)
     for source, number in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
         os.dup2(source, number)
     # If the objects that own the closed descriptors were collected, they would close files opened later.

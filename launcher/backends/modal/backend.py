@@ -6,6 +6,7 @@ The modules that use Modal's client are imported only when Modal has to be asked
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +19,7 @@ from ...child.settings import restore_settings
 from ...hardware.catalog import cards
 from ...hardware.target import ANY_CARD, GpuRequest, Target, catalog_target
 from ...plugins import load_lane
+from ...software.containers import is_local_image
 from ...spec.schema import Resources, Task
 from ...store.garbage import Garbage
 from ...store.notices import note_cancel, note_task_cancels, shortage
@@ -30,7 +32,7 @@ from ..claims import claim, is_claimed, still_running
 from ..polling import Backoff, ThrottledPoll
 from .log_pieces import append_pieces
 from .records import SUBMISSION, SUMMARY, Submission, Summary
-from .request import NOTICE_SECONDS, PYTHON, RENAMED, function_request, gpu_name, longest_seconds, requirements
+from .request import NOTICE_SECONDS, RENAMED, function_request, gpu_name, image_request, longest_seconds
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -68,6 +70,8 @@ class ModalBackend(Backend):
 
     def require(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
+            if (image := task.options.image) and (is_local_image(image) or "://" in image.removeprefix("docker://")):
+                raise Refusal(f"step {task.step}: image: Modal cannot run {image}. Name an image of a Docker registry.")
             if task.lane and (lane := load_lane(task.lane)).secrets:
                 settings = restore_settings(lane.settings, task.settings, ("steps", task.step, "with"))
                 for name, why in lane.secrets(settings).items():
@@ -106,12 +110,12 @@ class ModalBackend(Backend):
 
     def requests(self, tasks: Sequence[Task]) -> dict[str, str]:
         settings, found = self.settings, {}
-        image = {"base": settings.image or "debian_slim", "python": PYTHON, "apt": settings.apt}
-        shared = {"image": image | {"pip": requirements(tasks, settings)}, "volumes": {settings.mount: settings.volume}}
+        images = cache(lambda base: vars(image_request(base, tasks, settings)))
         for task in tasks:
             with suppress(Refusal):
-                request = vars(function_request(task.options.resources, task.options.secrets, settings))
-                given = {name: value for name, value in request.items() if name != "stop_after"} | shared
+                request = function_request(task.options.resources, task.options.secrets, settings, task.options.image)
+                given = {name: value for name, value in vars(request).items() if name not in ("stop_after", "image")}
+                given |= {"image": images(request.image), "volumes": {settings.mount: settings.volume}}
                 lines = (f"    {name}={json.dumps(value)}," for name, value in given.items() if value)
                 found[task.id] = "\n".join(["modal.App.function(", *lines, ")"])
         return found

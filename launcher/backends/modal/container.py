@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...base.errors import LaunchError
 from ...base.files import read_json, write_text
 from ...lane import NOTICE_VARIABLE, SCRATCH_VARIABLE
 from ...store.records import Cause, State
@@ -130,6 +131,8 @@ def coordinate(
                 successor = within("handing over", lambda: itself.spawn(volume, home, run_id, functions, itself))
                 return {"successor": successor.object_id}
         return {}
+    except LaunchError as error:
+        return {"error": str(error)}
     except Exception as error:
         traceback.print_exc()
         return {"error": f"{type(error).__name__}: {error}"}

@@ -20,7 +20,8 @@ from ...store.outputs import damage
 from ...store.readiness import Readiness
 from ...store.records import Cause, State, TaskStatus
 from ...store.runs import Run
-from ...worker.inputs import Inputs
+from ...store.runtimes import Runtimes
+from ...worker.inputs import find_hit
 from ..polling import Backoff
 from .log_pieces import cut_piece
 from .records import SUBMISSION, SUMMARY, Submission, Summary, presence_file
@@ -62,6 +63,9 @@ class Coordinator:
         # By task id, when its call was first seen to have ended.
         self._ended_at: dict[str, float] = {}
         self._prepare_folders()
+        # This container has no card, so the steps' environments are built here, on the volume.
+        unfinished = [task for task in run.record.tasks if run.status(task.id).state.is_active]
+        Runtimes.of_run(run).prepare(unfinished, print, has_locks=False)
         for task_id in run.tasks:
             self._read(task_id)
         persistently("committing the volume", volume.commit)
@@ -184,13 +188,10 @@ class Coordinator:
             summary.calls[task.id], summary.tickets[task.id] = call.object_id, ticket
 
     def _cached(self, task: Task) -> TaskStatus | None:
-        """Looks in the cache, so that no GPU is started for a hit. On an error the worker runs, and records it."""
-        with suppress(LaunchError, OSError):
-            if task.cache and not task.is_forced and (plan := self._run.submitted_plan(task.id)):
-                inputs = Inputs(self._run, task.id, plan, self._code)
-                hit = cache.lookup(self._run.home, inputs.key.name, TaskStatus(plan=plan)) if inputs.key else None
-                return hit and inputs.gathered.note_in(hit)
-        return None
+        """Looks in the cache, so that no GPU is started for a hit."""
+        plan = self._run.submitted_plan(task.id)
+        # The packages of a step's own image are not in this container.
+        return find_hit(self._run, task, plan, self._code) if plan and not task.options.image else None
 
     def _publish(self) -> None:
         if (document := unstructure(self._summary)) != self._published:

@@ -3,22 +3,20 @@
 import math
 import sys
 from collections.abc import Sequence
-from importlib.metadata import distribution, version
-
-from packaging.requirements import Requirement
 
 from ...base.errors import Refusal
 from ...base.frozen import frozen_kw_only
 from ...hardware.catalog import cards, find_cards
 from ...hardware.target import ANY_CARD, GpuRequest
-from ...plugins import LANES, installed, lane_versions
 from ...spec.schema import Resources, Task
+from ..installing import pinned_requirements
 from .settings import Settings
 
 LONGEST_SECONDS = 24 * 3600
 # From telling a container that it is preempted until killing it.
 NOTICE_SECONDS = 30
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+DEBIAN = "debian_slim"
 
 # Each of these may be served by either of two cards.
 _LOOSE_NAMES = ("A100", "H100", "B200+")
@@ -39,6 +37,16 @@ class FunctionRequest:
     secrets: tuple[str, ...]
     # When the worker stops its child, so that a checkpoint is on the volume before the timeout.
     stop_after: float
+    # The step's own, in place of the site's.
+    image: str | None = None
+
+
+@frozen_kw_only
+class ImageRequest:
+    base: str
+    python: str
+    apt: tuple[str, ...]
+    pip: list[str]
 
 
 def gpu_name(request: GpuRequest) -> str:
@@ -64,7 +72,9 @@ def longest_seconds(settings: Settings) -> float:
     return settings.max_time.seconds if settings.max_time else LONGEST_SECONDS
 
 
-def function_request(resources: Resources, secrets: tuple[str, ...], settings: Settings) -> FunctionRequest:
+def function_request(
+    resources: Resources, secrets: tuple[str, ...], settings: Settings, image: str | None = None
+) -> FunctionRequest:
     if resources.nodes > 1:
         raise Refusal(f"the job asks for {resources.nodes} nodes, and a Modal task has one. Set resources.nodes=1.")
     longest, gpu = longest_seconds(settings), resources.gpu
@@ -78,21 +88,15 @@ def function_request(resources: Resources, secrets: tuple[str, ...], settings: S
         timeout=max(10, math.ceil(timeout)),
         secrets=secrets,
         stop_after=timeout - reserve,
+        image=image and image.removeprefix("docker://"),
     )
 
 
-def requirements(tasks: Sequence[Task], settings: Settings) -> list[str]:
-    """At the versions installed here, so that plans and cache keys hold there. Our own code is sent as files."""
-    lanes = {task.lane for task in tasks if task.lane}
-    sources = {"launch": "", **{dist.name: "lanes" for lane in lanes if (dist := installed(LANES)[lane].dist)}}
-    names = {name for lane in lanes for name in lane_versions(lane)}
-    for source, extra in sources.items():
-        for needed in map(Requirement, distribution(source).requires or ()):
-            if needed.marker is None or needed.marker.evaluate({"extra": extra}):
-                names.add(needed.name)
+def image_request(base: str | None, tasks: Sequence[Task], settings: Settings) -> ImageRequest:
+    """The run's image, or the one on a step's own `base`, which gets only what the worker needs."""
+    if base:
+        return ImageRequest(base=base, python=PYTHON, apt=(), pip=pinned_requirements(()))
     # Every card and driver of Modal's is new enough for CUDA 13.
-    extras = {"jax": "[cuda13]"} if any(task.lane and task.options.resources.gpu.count for task in tasks) else {}
-    return [
-        *(f"{name}{extras.get(name, '')}=={version(name)}" for name in sorted(names - sources.keys())),
-        *settings.pip,
-    ]
+    has_cards = any(task.lane and task.options.resources.gpu.count for task in tasks)
+    pinned = pinned_requirements({task.lane for task in tasks if task.lane}, cuda=13 if has_cards else None)
+    return ImageRequest(base=settings.image or DEBIAN, python=PYTHON, apt=settings.apt, pip=[*pinned, *settings.pip])

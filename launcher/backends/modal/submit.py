@@ -16,7 +16,7 @@ from ...store.snapshot import removed_since_last_snapshot
 from . import container
 from .records import SUBMISSION, SUBMISSION_ID, Submission
 from .remote import within
-from .request import LONGEST_SECONDS, PYTHON, FunctionRequest, function_request, longest_seconds, requirements
+from .request import DEBIAN, LONGEST_SECONDS, FunctionRequest, function_request, image_request, longest_seconds
 from .settings import Settings
 from .transfer import Store, files_under
 
@@ -27,7 +27,8 @@ _COORDINATOR_RETRIES = 5
 
 def submit(run: Run, store: Store, settings: Settings) -> None:
     by_task = {
-        task.id: function_request(task.options.resources, task.options.secrets, settings) for task in run.record.tasks
+        task.id: function_request(task.options.resources, task.options.secrets, settings, task.options.image)
+        for task in run.record.tasks
     }
     requests = list(dict.fromkeys(by_task.values()))
     files = [path for name in ("code", "packages") for path in files_under(run.folder / name)]
@@ -68,10 +69,11 @@ def _upload_inputs(run: Run, store: Store) -> None:
             store.upload({str(Path(name, path.relative_to(original))): path for path in found})
 
 
-def _image(run: Run, settings: Settings) -> modal.Image:
-    base = settings.image
-    image = modal.Image.from_registry(base, add_python=PYTHON) if base else modal.Image.debian_slim(PYTHON)
-    image = image.apt_install(*settings.apt).pip_install(*requirements(run.record.tasks, settings))
+def _image(run: Run, settings: Settings, own_base: str | None = None) -> modal.Image:
+    request = image_request(own_base, run.record.tasks, settings)
+    base, python = request.base, request.python
+    image = modal.Image.debian_slim(python) if base == DEBIAN else modal.Image.from_registry(base, add_python=python)
+    image = image.apt_install(*request.apt).pip_install(*request.pip)
     # /root is on a container's Python path. The files are added at its start, so new code needs no new image.
     return image.add_local_dir(run.folder / "packages", "/root")
 
@@ -90,6 +92,7 @@ def _start(run: Run, store: Store, settings: Settings, requests: Sequence[Functi
     functions = [
         app.function(
             name=f"work_{index}",
+            image=_image(run, settings, request.image) if request.image else None,
             gpu=request.gpu,
             cpu=request.cpu,
             memory=request.memory,

@@ -5,6 +5,7 @@ from dataclasses import field
 from ...base.frozen import frozen_kw_only
 from ...base.units import Duration
 from ...lane import setting
+from ...software.containers import Engine
 
 
 @frozen_kw_only
@@ -20,6 +21,8 @@ class Settings:
     cards: dict[str, str] = field(default_factory=dict)
     max_time: Duration | None = None
     max_parallel: int = setting("tasks of one step at a time", 256, minimum=1)
+    # What runs a step's `image`. By default, the first engine that is installed, and never Pyxis.
+    containers: Engine | None = None
 
     @property
     def partitions(self) -> tuple[str, ...]:

@@ -32,7 +32,7 @@ def gc(names: tuple[str, ...], older_than: str | None, dry_run: bool, as_json: b
         print_json({"removed": [{"path": str(each.path), "bytes": each.bytes} for each in removed], "bytes": total})
         return
     for each in removed:
-        if each.path.parent in (home.runs, home.cache):
+        if each.path.parent in (home.runs, home.cache, home.environments, home.images):
             click.echo(printable(f"{each.path.relative_to(home.path)}  {each.bytes / 2**20:.1f} MiB"))
     click.echo(f"{'Would free' if dry_run else 'Freed'} {total / 2**20:.1f} MiB.")
     if not removed and not names and age is None:

@@ -1,4 +1,4 @@
-"""Rules about the machine: peer-to-peer transfers, visible devices, shared memory, and a Python that is isolated."""
+"""Rules about the machine: peer-to-peer transfers, visible devices, shared memory, and the command's Python."""
 
 from ...hardware.catalog import same_card
 from ...hardware.device import Vendor
@@ -65,4 +65,19 @@ def isolated_python(facts: Facts) -> Effect | None:
         f"the rewrites ({', '.join(facts.rewrites)}) reach Python through PYTHONPATH, which `{python.isolated_by}` "
         "shuts out. Leave that out, or keep the old value, as in PYTHONPATH=src:$PYTHONPATH.",
         refuses=True,
+    )
+
+
+@rule(
+    when="a step has `requirements`, and its command starts a Python that is outside their environment",
+    does="warns",
+    source="https://docs.python.org/3/library/venv.html#how-venvs-work",
+)
+def other_python(facts: Facts) -> Effect | None:
+    python, environment = facts.software.python, facts.software.environment
+    if python is None or environment is None or python.path.startswith(f"{environment}/"):
+        return None
+    return Effect(
+        f"the command starts {python.path}, which does not have the step's requirements. "
+        "Write `python`, or add the program's own package to them."
     )

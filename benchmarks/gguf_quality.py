@@ -1,7 +1,7 @@
 """Makes GGUFs of SmolLM2-135M-Instruct with configs/gguf.yaml and with llama.cpp, and scores all with llama-perplexity.
 
 Both sides calibrate on the first 128 windows of 256 tokens of wiki.valid.raw, and keep the embedding in F16, so that
-files of one type have one size. llama.cpp is installed from conda-forge under .tools. Last, our model answers a question.
+files of one type have one size. llama.cpp is installed from conda-forge under .tools. Last, ours answer a question.
 """
 
 import argparse

@@ -14,6 +14,7 @@ from hypothesis import settings
 from random_model import TINY, write_random_model
 from sites import Site
 from slurm_cluster import running_cluster
+from ssh_server import running_box
 from workspaces import Workspace
 
 from launcher.child.collector import spare_old_objects
@@ -118,3 +119,24 @@ def modal(workspace, tmp_path_factory):
     with modal_for(workspace, tmp_path_factory.mktemp("modal") / "server") as service:
         yield Site(workspace, "modal", service, mount=str(service.volume))
         workspace.cancel_all()
+
+
+@pytest.fixture
+def box(workspace, tmp_path_factory):
+    with running_box(workspace, tmp_path_factory.mktemp("box")) as box:
+        yield box
+
+
+@pytest.fixture
+def ssh(workspace, box):
+    return Site(workspace, "ssh", box, **box.settings)
+
+
+@pytest.fixture
+def login_node(workspace, cluster, box):
+    """Slurm from a laptop, on which Slurm's own programs reach no cluster."""
+    box.write_profile(**cluster.env)
+    yield Site(workspace, "login_node", box, backend="slurm", **box.settings)
+    box.relay.mend()
+    workspace.cancel_all()
+    cluster.drain()

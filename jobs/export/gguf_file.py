@@ -167,7 +167,7 @@ def _add_tokenizer(writer: GGUFWriter, shipment: Shipment) -> None:
     vocabulary = read_vocabulary(tokenizer.to_str(), shipment.description.vocabulary)
     if count := vocabulary.unlisted_merges:
         shipment.warn(
-            f"llama.cpp will split some words differently: it joins {count} pairs that `merges` lacks in tokenizer.json."
+            f"llama.cpp splits some words differently: it joins {count} pairs that `merges` lacks in tokenizer.json."
         )
     writer.add_tokenizer_model("gpt2" if vocabulary.splitter else "llama")
     writer.add_tokenizer_pre(vocabulary.splitter or "default")

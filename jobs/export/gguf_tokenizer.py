@@ -137,13 +137,13 @@ def _entries(whole: _Json, is_byte_level: bool) -> Iterator[tuple[int, str, Toke
             yield added["id"], text, "UNKNOWN" if text == whole["model"].get("unk_token") else "CONTROL"
         elif is_byte_level or not (_SPACE in text or _BYTE.fullmatch(text)):
             yield added["id"], text, "USER_DEFINED"
-        # llama.cpp finds user-defined tokens before it marks the spaces. Unless it is `normalized`, merges make this one.
+        # llama.cpp finds user-defined tokens before it marks the spaces. Unless it is `normalized`, merges make it.
         elif added["normalized"] or text not in vocabulary:
             yield added["id"], text.replace(_SPACE, " "), "USER_DEFINED"
 
 
 def _unlisted_merges(vocabulary: Collection[str], pairs: list[list[str]]) -> int:
-    """SentencePiece joins any two tokens that make a third. A tokenizer that was trained otherwise lists fewer pairs."""
+    """SentencePiece joins any two tokens that make a third. A tokenizer trained otherwise lists fewer pairs."""
     listed = set(map(tuple, pairs))
     splits = ((token[:cut], token[cut:]) for token in set(map("".join, pairs)) for cut in range(1, len(token)))
     return sum(split[0] in vocabulary and split[1] in vocabulary and split not in listed for split in splits)

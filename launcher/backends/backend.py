@@ -36,6 +36,19 @@ class Activity:
     waiting: Mapping[str, str] = field(default_factory=dict)
     # Set if the backend did not answer, in which case the statuses may be stale.
     problem: str | None = None
+    # With a problem: not even the statuses can be read, so nothing is known of the tasks that had not ended.
+    is_unknown: bool = False
+
+
+@frozen_kw_only
+class Terminal:
+    """What `launch shell` asks for."""
+
+    resources: Resources
+    # The state folder, the run and the task whose environment it gets, if any.
+    home: str = ""
+    run: str | None = None
+    task: str | None = None
 
 
 class Backend(ABC):
@@ -53,6 +66,16 @@ class Backend(ABC):
         self.prices: dict[str, float] = {}
         # Takes a line for the user, as about something slow that is being done.
         self.notify: Callable[[str], None] = lambda line: None
+
+    @classmethod
+    def for_site(cls, name: str, settings: Any) -> "Backend":
+        """The backend that serves a site with these settings."""
+        return cls(name, settings)
+
+    @property
+    def sizes_lanes(self) -> bool:
+        """Whether a lane has to ask for its memory and CPUs, since a scheduler's defaults are too small."""
+        return self.is_remote
 
     @property
     def engine(self) -> Engine | None:
@@ -100,6 +123,10 @@ class Backend(ABC):
     def cancel_tasks(self, run: Run, task_ids: Collection[str]) -> None:
         """Asks for these tasks to stop or never to start, and does not wait for that. The others go on."""
         raise LaunchError(f"the backend {self.name} cannot cancel single tasks. Cancel the whole run.")
+
+    def open_terminal(self, terminal: Terminal) -> int:
+        """Returns the shell's exit status, unless the shell takes this process's place."""
+        raise LaunchError(f"the backend {self.name} cannot open a shell. Run the spec here, or on an SSH box.")
 
     def remove_run(self, run: Run) -> None:  # noqa: B027
         """Removes the backend's own copy of an ended run's folder, and nothing that other runs may share."""

@@ -46,6 +46,16 @@ def held(lock: IO[bytes]) -> Iterator[IO[bytes]]:
             fcntl.flock(lock, fcntl.LOCK_UN)
 
 
+@contextmanager
+def unclaimed(run: Run) -> Iterator[bool]:
+    """Yields whether the run is not claimed. If so, it cannot be until the block ends, so keep that short."""
+    if (lock := try_lock(_lock_path(run), shared=True)) is None:
+        yield False
+        return
+    with lock:
+        yield True
+
+
 def is_claimed(run: Run) -> bool:
     return is_locked(_lock_path(run))
 

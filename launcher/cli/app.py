@@ -19,7 +19,7 @@ from ..base.secrets import hide
 from .render.text import printable
 
 _VERBS = (
-    *("init", "check", "plan", "run", "exec"),
+    *("init", "check", "plan", "run", "exec", "shell"),
     *("ls", "status", "logs", "cancel", "resume", "fetch", "report", "gc"),
     *("devices", "rules", "lanes", "doctor", "completion"),
 )

@@ -116,7 +116,10 @@ task_argument = click.argument("task", metavar="[TASK]", required=False)
 cost_option = click.option(
     "--max-cost", metavar="AMOUNT", callback=_parse_cost, help="Stop at this cost, by the site's prices."
 )
-_CARD_HELP = "The card, such as t4, h100:2, any or none."
+_CARD_HELP = "The card, such as t4, h100:2, t4:0.25, any or none."
+gpu_option = click.option(
+    "--gpu", metavar="CARD[:N]", callback=_parse_gpu, shell_complete=_complete_cards, help=_CARD_HELP
+)
 job_request = _as_request(
     JobRequest,
     click.argument("spec", type=click.Path(path_type=Path), required=False),
@@ -133,11 +136,13 @@ job_request = _as_request(
         help=f"{_CARD_HELP} Of a list, or with auto, the cheapest that fits.",
     ),
     click.option("--parallel", type=click.Choice(Parallel, case_sensitive=False), help="The mesh over several cards."),
-    click.option("--on", metavar="WHERE", default="local", show_default=True, help="local, slurm, modal or a site."),
+    click.option(
+        "--on", metavar="WHERE", default="local", show_default=True, help="local, slurm, modal, ssh://HOST or a site."
+    ),
 )
 command_request = _as_request(
     CommandRequest,
-    click.option("--gpu", metavar="CARD[:N]", callback=_parse_gpu, shell_complete=_complete_cards, help=_CARD_HELP),
+    gpu_option,
     click.option("--python", metavar="PATH", help="The interpreter that the command runs, if its words do not say."),
     click.option("--spec", type=click.Path(path_type=Path), help="Take env, rewrites and rules from this file."),
     click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="As in rewrites.torch.blas=cublaslt."),
@@ -147,6 +152,8 @@ run_filter = _as_request(
     RunFilter,
     click.option("--name", metavar="NAME", help="Only runs with this name, or that match a pattern such as 'tune-*'."),
     click.option("--since", metavar="TIME", help="Only runs started since, as in 7d or 2026-03-01."),
-    click.option("--state", "states", metavar="STATE", multiple=True, help="running, succeeded, failed or cancelled."),
+    click.option(
+        "--state", "states", metavar="STATE", multiple=True, help="running, succeeded, failed, cancelled or unknown."
+    ),
     click.option("--tag", "tags", metavar="TAG", multiple=True, help="Only runs with this tag."),
 )

@@ -45,7 +45,8 @@ class RunHandle:
         self._has_cancelled = False
         self._start_watching()
         self._readiness = Readiness(lambda task_id: self.statuses[task_id].state)
-        self._backend_problem: str | None = None
+        # Why the statuses may be stale.
+        self.problem: str | None = None
         self._displays: dict[str | None, Display] = {None: Display()}
         self.refresh()
 
@@ -68,17 +69,17 @@ class RunHandle:
 
     @property
     def has_surely_ended(self) -> bool:
-        return not self.is_active and self._backend_problem is None
+        return not self.is_active and self.problem is None
 
     def refresh(self) -> list[str]:
         """Reads the statuses that may have changed, and returns the ids of the tasks whose state or attempt did."""
         # The backend is asked first: if nothing is active by then, the statuses that are read next are final.
         activity = self.backend.poll(self.run, self._unfinished)
         self.is_active = activity.is_active
-        if activity.problem and activity.problem != self._backend_problem:
+        if activity.problem and activity.problem != self.problem:
             self._notify(f"warning: the statuses may be stale: {activity.problem}")
-        self._backend_problem = activity.problem
-        reads_all = self._activity is None or not self.is_active
+        self.problem = activity.problem
+        reads_all = self._activity is None or not self.is_active or activity.is_unknown != self._activity.is_unknown
         to_read = list(self._unfinished) if reads_all else self._may_have_changed(activity)
         started, changed = self.run.touched_tasks() if reads_all else self.run.tasks, []
         self._activity = activity
@@ -113,6 +114,8 @@ class RunHandle:
 
     def _corrected(self, task_id: str, status: TaskStatus, activity: Activity) -> TaskStatus:
         """A stored status stays pending or running if its worker is gone, so the backend has to say what happened."""
+        if activity.is_unknown:
+            return replace(status, state=State.UNKNOWN, detail=f"it was {status.state} when last heard of")
         if self.is_active and task_id not in activity.ended:
             return replace(status, detail=activity.waiting.get(task_id, status.detail))
         if self._has_cancelled or self.run.is_cancelled(task_id):

@@ -21,7 +21,7 @@ from ..store.runs import Run, run_ids
 from .handle import RunHandle
 from .requests import Notify
 
-RUN_STATES = (State.RUNNING, State.SUCCEEDED, State.FAILED, State.CANCELLED)
+RUN_STATES = (State.RUNNING, State.SUCCEEDED, State.FAILED, State.CANCELLED, State.UNKNOWN)
 
 # Reading the status of a run with one task takes little more time than reading what was saved of it.
 _FEWEST_TASKS_REMEMBERED = 2

@@ -61,7 +61,7 @@ def resume(run: Run, request: ResumeRequest, notify: Notify) -> RunHandle:
 def _prepare(run: Run, backend: Backend, request: ResumeRequest, notify: Notify) -> list[PlannedTask]:
     """Makes the run's records ready for the backend, and returns the tasks that are left."""
     statuses = {task_id: run.status(task_id) for task_id in run.tasks}
-    kept = _kept_tasks(run, statuses, shares_files=backend.shares_files)
+    kept = kept_tasks(run, statuses, shares_files=backend.shares_files)
     unfinished = [task for task in run.record.tasks if task.id not in kept]
     remaining, changed_options = change_options(run.record.tasks, unfinished, request.overrides)
     # Without a snapshot, what is left runs today's code, with today's requirements.
@@ -77,7 +77,9 @@ def _prepare(run: Run, backend: Backend, request: ResumeRequest, notify: Notify)
         learn_results(run)
         lookups.list_code([renewed.get(task.id, task) for task in run.record.tasks])
     # The project's files may have changed since the snapshot, so a remote task's key is left to its worker.
-    tasks = plan_tasks(remaining, backend, None if backend.is_remote or run.record.snapshot else lookups, runtimes=runtimes)
+    tasks = plan_tasks(
+        remaining, backend, None if backend.is_remote or run.record.snapshot else lookups, runtimes=runtimes
+    )
     require_runnable(tasks, backend)
     if request.max_cost is not None or (changed_options and run.record.max_cost is not None):
         require_prices(tasks, run.record.prices)
@@ -187,7 +189,7 @@ def _staying_cancelled_on_error(run: Run) -> Iterator[None]:
             note_cancel(run)
 
 
-def _kept_tasks(run: Run, statuses: Mapping[str, TaskStatus], *, shares_files: bool) -> dict[str, TaskStatus]:
+def kept_tasks(run: Run, statuses: Mapping[str, TaskStatus], *, shares_files: bool) -> dict[str, TaskStatus]:
     """Those whose output is whole, and that need only such tasks: when a task runs again, so do all after it."""
     kept: dict[str, TaskStatus] = {}
     for task in run.record.tasks:

@@ -115,7 +115,7 @@ def _plan_on_chosen_card(request: JobRequest, backend: Backend, notify: Notify) 
 
 
 def _sized(job: PlannedJob, notify: Notify, *, compares: bool) -> PlannedJob:
-    if not job.backend.is_remote:
+    if not job.backend.sizes_lanes:
         return job
     from .sizing import size_lanes
 

@@ -45,7 +45,9 @@ class GpuRequest:
         if _DECIMAL.fullmatch(count):
             if not _SMALLEST_SHARE <= float(count) <= 1:
                 fix = f"Write {card}:0.25 for a quarter of one, or {card}:2 for two."
-                raise ValueError(f"{count!r} is neither a number of cards nor a share from {_SMALLEST_SHARE} to 1. {fix}")
+                raise ValueError(
+                    f"{count!r} is neither a number of cards nor a share from {_SMALLEST_SHARE} to 1. {fix}"
+                )
             return cls(card, 1, float(count))
         if colon and not (count.isdecimal() and 1 <= int(count) <= _MAX_DEVICES):
             raise ValueError(f"{count!r} is not a number of cards. Write {card}:2 for two.")

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 from ..base.errors import BadValue, LaunchError, Refusal
 from ..base.programs import ask
+from ..hardware.device import Device
 from ..hardware.probes import probe
 from ..hardware.target import GpuRequest, Target, target_here
 from ..software.packages import Software
@@ -65,11 +66,22 @@ def target_for(gpu: GpuRequest | None, inherited: Mapping[str, str]) -> Target:
 
 
 def plan_command(
-    command: Sequence[str], options: Options, gpu: GpuRequest | None, inherited: Mapping[str, str]
+    command: Sequence[str],
+    options: Options,
+    gpu: GpuRequest | None,
+    inherited: Mapping[str, str],
+    *,
+    devices: Sequence[Device] | None = None,
 ) -> Plan:
-    """The plan for one command that is about to run on this machine, with its XLA flags checked."""
+    """The plan for one command that is about to run on this machine, with its XLA flags checked.
+
+    It chooses among `devices`, or else among all the visible cards.
+    """
     gpu = gpu or (options.resources.gpu if options.resources.gpu.count else None)
-    options, target = with_site_rules(options), target_for(gpu, inherited)
+    options, target = (
+        with_site_rules(options),
+        target_for(gpu, inherited) if devices is None else target_here(gpu, devices),
+    )
     software = software_for(command, options, target, inherited)
     plan = plan_here(options, target, software, inherited)
     check_flags(plan, options, software, inherited)

@@ -78,7 +78,9 @@ class Access:
 
 
 def is_local_image(image: str) -> bool:
-    return image.startswith(("/", "~", "./", "../")) or ("://" not in image and image.endswith((".sif", ".simg", ".sqsh")))
+    return image.startswith(("/", "~", "./", "../")) or (
+        "://" not in image and image.endswith((".sif", ".simg", ".sqsh"))
+    )
 
 
 def choose_engine(image: str, named: Engine | None) -> Engine:

@@ -19,7 +19,9 @@ def with_absolute_paths(options: Options, key: Key) -> Options:
     if requirements is None and image is None and cwd is None:
         return options
     if requirements is not None and image is not None:
-        raise BadValue((*key, "requirements"), "a step with an `image` has that image's packages. Remove one of the two.")
+        raise BadValue(
+            (*key, "requirements"), "a step with an `image` has that image's packages. Remove one of the two."
+        )
     for name, value in {"requirements": requirements, "image": image}.items():
         if OUTPUT_PREFIX in repr(value):
             raise BadValue((*key, name), "this is made ready before any step runs, so it cannot be a step's output.")

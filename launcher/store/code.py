@@ -78,6 +78,13 @@ class Code:
             return "missing"
         return digest if now == stamp else digests.of(Path(path))
 
+    def renew_stamps(self, home: Home) -> None:
+        """For copies that were sent to another machine, where each task would otherwise hash them all again."""
+        digests = Digests(home)
+        for name, file in self.files.items():
+            if not file.location.startswith("/") and self._current(name, home, digests) == file.digest:
+                self.files[name] = file._replace(stamp=stamp_of(str(home.path / file.location)))
+
     def locations(self, task_id: str, home: Home) -> list[str]:
         names = (name for group in self.groups_of.get(task_id, ()) for name in self.groups[group])
         return [os.path.join(home.path, self.files[name].location) for name in names]  # noqa: PTH118

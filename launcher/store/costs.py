@@ -40,7 +40,9 @@ def hourly_price(prices: Mapping[str, float], resources: Resources, target: Targ
     card = card_price(prices, name) if name else None if target.on_gpu else 0
     if card is None:
         return None
-    return resources.nodes * (resources.gpu.count * resources.gpu.share * card + (resources.cpus or 1) * prices.get(CPU, 0))
+    return resources.nodes * (
+        resources.gpu.count * resources.gpu.share * card + (resources.cpus or 1) * prices.get(CPU, 0)
+    )
 
 
 def total_cost(statuses: Iterable[TaskStatus]) -> float | None:

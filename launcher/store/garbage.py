@@ -122,10 +122,14 @@ class Collector:
         return sorted(folder.iterdir()) if is_ours else []
 
     def _remove(self, path: Path) -> Garbage:
-        garbage = Garbage(path, _bytes(path))
-        if not self._dry_run and (trash := _set_aside(path)):
-            _delete(trash)
-        return garbage
+        return remove(path, dry_run=self._dry_run)
+
+
+def remove(path: Path, *, dry_run: bool) -> Garbage:
+    garbage = Garbage(path, _bytes(path))
+    if not dry_run and (trash := _set_aside(path)):
+        _delete(trash)
+    return garbage
 
 
 def _most_locks() -> int:

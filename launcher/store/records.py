@@ -23,6 +23,8 @@ class State(StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     SKIPPED = "skipped"
+    # Its machine cannot be reached. This is only ever shown, and never stored.
+    UNKNOWN = "unknown"
 
     @property
     def is_done(self) -> bool:
@@ -30,7 +32,7 @@ class State(StrEnum):
 
     @property
     def is_active(self) -> bool:
-        return self in (State.PENDING, State.RUNNING)
+        return self in (State.PENDING, State.RUNNING, State.UNKNOWN)
 
 
 class Cause(StrEnum):

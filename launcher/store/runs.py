@@ -64,7 +64,7 @@ def overall_state(statuses: Iterable[TaskStatus]) -> State:
 
 def state_of_all(states: Collection[State]) -> State:
     if any(state.is_active for state in states):
-        return State.RUNNING
+        return State.UNKNOWN if State.UNKNOWN in states else State.RUNNING
     if State.CANCELLED in states:
         return State.CANCELLED
     return State.SUCCEEDED if all(state.is_done for state in states) else State.FAILED

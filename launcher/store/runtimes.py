@@ -102,7 +102,9 @@ class Runtimes:
 
     def prepare(self, tasks: Sequence[Task], notify: Callable[[str], None], *, has_locks: bool = True) -> None:
         """Builds and pulls what these tasks lack. Call it where there is a network, and before a card is held."""
-        with_own = (task for task in tasks if task.environment or task.options.image or task.options.cwd)
+        with_own = [task for task in tasks if task.environment or task.options.image or task.options.cwd]
+        if with_own:
+            self._home.create()
         for task in {(task.step, id(task.options)): task for task in with_own}.values():
             with _blaming(task, "image"):
                 runtime = self.of(task)
@@ -111,7 +113,11 @@ class Runtimes:
             with _blaming(task, "cwd"):
                 # An earlier step may make it.
                 folder = runtime.directory
-                if folder and OUTPUT_PREFIX not in folder and not (task.needs or runtime.container or Path(folder).is_dir()):
+                if (
+                    folder
+                    and OUTPUT_PREFIX not in folder
+                    and not (task.needs or runtime.container or Path(folder).is_dir())
+                ):
                     raise LaunchError(f"there is no folder {folder}. Make it, or correct the path.")
             with _blaming(task, "requirements"):
                 if runtime.environment:
@@ -132,10 +138,12 @@ class Runtimes:
             directory = self._run.directory
             requirements = self._placed(requirements) if isinstance(requirements, str) else requirements
         elif self._run and not is_built(folder) and with_environments([task], self._home) != [task]:
-            raise LaunchError("they have changed since the run was submitted, and its environment is gone. Pass --code.")
-        if isinstance(requirements, str) and not is_built(folder) and requirements.endswith("pyproject.toml"):
-            if (lock := Path(requirements).with_name("uv.lock")).exists():
-                notify(f"note: {lock.name} is not read. To keep its versions, name a file that `uv export` wrote.")
+            raise LaunchError(
+                "they have changed since the run was submitted, and its environment is gone. Pass --code."
+            )
+        is_project = isinstance(requirements, str) and requirements.endswith("pyproject.toml")
+        if is_project and Path(str(requirements)).with_name("uv.lock").exists() and not is_built(folder):
+            notify("note: uv.lock is not read. To keep its versions, name a file that `uv export` wrote.")
         build(folder, requirements, directory, notify, python=task.options.python, has_locks=has_locks)
 
     def _placed(self, path: str) -> str:

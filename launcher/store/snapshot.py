@@ -39,7 +39,7 @@ def take_snapshot(run: Run, tasks: Sequence[Task], *, shares_files: bool, notify
     _copy_project(root, copies.code, run.home.path.resolve())
     directory = copies.code / here.relative_to(root)
     directory.mkdir(parents=True, exist_ok=True)
-    _copy_packages({task.lane for task in tasks if task.lane}, run.folder / "packages")
+    copy_packages({task.lane for task in tasks if task.lane}, run.folder / "packages")
     with site.section("cards") as cards:
         write_json(run.folder / "site.json", {"cards": cards})
     for name in sorted({name for task in tasks for name in task.files}):
@@ -51,7 +51,9 @@ def take_snapshot(run: Run, tasks: Sequence[Task], *, shares_files: bool, notify
     scripts, environments = Scripts(tasks, here, root), [*left_out_environments(root, copies.code, run.home.path)]
     used = list(filter(scripts.mention, environments))
     # This comes before the environments are linked, or their own packages would count as the project's.
-    importable = [copy for folder in _import_folders(tasks, used, run.home) if (copy := copies.of(folder)) and copy.is_dir()]
+    importable = [
+        copy for folder in _import_folders(tasks, used, run.home) if (copy := copies.of(folder)) and copy.is_dir()
+    ]
     sourced = [path for path in sorted(scripts.sourced()) if not any(map(path.is_relative_to, environments))]
     for path in filter(copies.lacks, [*(environments if shares_files else used), *sourced]):
         if shares_files:
@@ -263,7 +265,7 @@ def upgrade_launcher(run: Run) -> None:
     shutil.copytree(Path(__file__).parents[1], copy, ignore=shutil.ignore_patterns(*_NEVER))
 
 
-def _copy_packages(lanes: Iterable[str], packages: Path) -> None:
+def copy_packages(lanes: Iterable[str], packages: Path) -> None:
     """Copies the launcher and the lanes' packages, with the entry points by which the launcher finds the lanes."""
     from importlib.metadata import distribution  # A local run is spared its 15 ms.
 

@@ -42,7 +42,9 @@ class Invocation:
         if self.container is None or self.access is None:
             return self.arguments, self.env
         self.remove_container()
-        return in_container(self.container, self.arguments, replace(self.access, env=self.env, has_terminal=has_terminal))
+        return in_container(
+            self.container, self.arguments, replace(self.access, env=self.env, has_terminal=has_terminal)
+        )
 
     def remove_container(self) -> None:
         if self.container and self.access and self.access.name:
@@ -57,9 +59,15 @@ def earlier_outputs(run: Run, task: Task) -> dict[str, Path]:
 
 
 def build_invocation(
-    run: Run, task: Task, plan: Plan, folder: Path, attempt: int, node: Shard | None = None
+    run: Run,
+    task: Task,
+    plan: Plan,
+    folder: Path,
+    attempt: int,
+    node: Shard | None = None,
+    side_folder: Path | None = None,
 ) -> Invocation:
-    """`folder` is where the task writes."""
+    """`folder` is where the task writes. A lane's call and reports go in `side_folder`, or else in the task's own."""
     task = gather_in_run(run, task).task
     outputs = earlier_outputs(run, task)
     folders = {step: outputs[task_id] for step, task_id in task.inputs.items()} | gather_folders(run, task)
@@ -84,7 +92,9 @@ def build_invocation(
         command = fill_outputs(task.command, by_step)
         if runtime.container is None:
             if not directory.is_dir():
-                raise LaunchError(f"cwd: there is no folder {directory}. Make it in an earlier step, or correct the path.")
+                raise LaunchError(
+                    f"cwd: there is no folder {directory}. Make it in an earlier step, or correct the path."
+                )
             return Invocation(command, env, directory)
         env.setdefault("HF_HOME", str(hub_folder()))
         paths, name = mounted_paths(run, task, directory), f"launch-{run.id}-{digest_of(str(folder))[:12]}-{node.index}"
@@ -95,26 +105,27 @@ def build_invocation(
     if task.options.resources.nodes == 1:
         env.setdefault("JAX_COMPILATION_CACHE_DIR", str(run.home.compiled / cpu_kind()))
         env.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    side_folder = side_folder or run.task_folder(task.id)
     call = LaneCall(
         step=task.step,
         lane=task.lane,
         settings=task.settings,
         folders=by_step,
         output=str(folder),
-        progress_file=str(run.progress_file(task.id)),
+        progress_file=str(side_folder / run.progress_file(task.id).name),
         attempt=attempt,
         parallel=task.options.resources.parallel,
         attention=plan.rewrites.get(LANE_ATTENTION, "xla"),
         kernels=plan.rewrites.get(LANE_KERNELS, "xla"),
         memory_bytes=plan.room_bytes(os.environ),
         too_large=run.status(task.id).too_large,
-        usage_file=str(run.usage_file(task.id)),
+        usage_file=str(side_folder / run.usage_file(task.id).name),
         secrets=tuple(sorted(run.secrets)),
         shard=shard,
         node=node,
         merges=tuple(str(outputs[task_id]) for task_id in task.merges),
     )
-    call_file = run.task_folder(task.id) / f"call-{node.index}.json"
+    call_file = side_folder / f"call-{node.index}.json"
     write_json(call_file, call)
     return Invocation([*LANE_COMMAND, str(call_file)], env, run.directory)
 

@@ -25,7 +25,11 @@ def mounted_paths(run: Run, task: Task, directory: Path) -> list[Path]:
     # A snapshot links to the originals of what git ignores.
     projects = [] if snapshot and snapshot.is_sent else [Path(run.record.directory)]
     inputs = [path for name in task.files for path in (Path(name), Path(name).resolve())]
-    crowded = {folder for folder, count in Counter(path.parent for path in set(inputs)).items() if count > _MOST_FILES_OF_A_FOLDER}
+    crowded = {
+        folder
+        for folder, count in Counter(path.parent for path in set(inputs)).items()
+        if count > _MOST_FILES_OF_A_FOLDER
+    }
     hub_folder().mkdir(parents=True, exist_ok=True)
     wanted = {
         *(run.home.path, run.home.path.resolve(), directory, Path(hooks.__file__).parent, hub_folder()),

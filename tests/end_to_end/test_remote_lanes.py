@@ -45,7 +45,7 @@ def weights(task):
     return json.loads(data[8:end]), data[end:]
 
 
-@pytest.mark.parametrize("backend", ["slurm", "modal"])
+@pytest.mark.parametrize("backend", ["slurm", "modal", "ssh"])
 def test_the_pipeline_gives_the_same_metrics_and_model_everywhere(request, workspace, job, local, backend):
     request.getfixturevalue(backend)
     remote = by_id(workspace.json("run", *job, "--on", backend, "--no-check"))

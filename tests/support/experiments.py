@@ -36,7 +36,7 @@ def reader(reference, name="model", **keys):
     return {"command": ["cat", f"{reference}/{name}"], **keys}
 
 
-on_every_backend = pytest.mark.parametrize("backend", ["local", "slurm", "modal"])
+on_every_backend = pytest.mark.parametrize("backend", ["local", "slurm", "modal", "ssh"])
 
 
 def site_for(request, workspace, backend):

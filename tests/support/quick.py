@@ -3,14 +3,16 @@
 A new test is in the quick run unless it uses one of these fixtures or is marked `slow`.
 """
 
-LEFT_OUT = "slow tests, and those that need root, Slurm, Modal, PyTorch, a browser, the CUDA compiler or a download"
+LEFT_OUT = "slow tests, and those that need root, Slurm, Modal, sshd, Apptainer, PyTorch, a browser, the CUDA compiler or a download"
 
 MARKERS = {"slow", "smollm"}
 # Some tests take the backend as a parameter, and ask for its fixture only as they run.
-BACKENDS = ("slurm", "modal")
+BACKENDS = ("slurm", "modal", "ssh", "login_node")
 FIXTURES = {
     *BACKENDS,
     "cluster",
+    "box",
+    "apptainer",
     "torch_python",
     "old_jax_python",
     "mismatched_jax",

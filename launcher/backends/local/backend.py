@@ -16,7 +16,7 @@ from ...spec.schema import Resources, Task
 from ...store.notices import note_cancel, note_task_cancels
 from ...store.runs import Run
 from ...worker.processes import fork
-from ..backend import Activity, Backend
+from ..backend import Activity, Backend, Terminal
 from ..claims import claim, is_claimed
 from .cancelling import Cancellation
 from .machine import Machine
@@ -113,6 +113,12 @@ class LocalBackend(Backend):
         note_cancel(run)
         self._cancellation = self._cancellation or Cancellation(run)
         self._cancellation.advance()
+
+    def open_terminal(self, terminal: Terminal) -> int:
+        from ..terminal import become_shell  # It imports the worker, which `status` and `plan` are spared.
+
+        self.target(terminal.resources)
+        become_shell(terminal, self.notify, is_allocated=False)
 
     def cancel_tasks(self, run: Run, task_ids: Collection[str]) -> None:
         note_task_cancels(run, task_ids)

@@ -26,8 +26,8 @@ from ...store.runtimes import Runtimes
 from ...worker.allocation import Allocation, plan_for
 from ...worker.processes import Parent, fork, signal_when_orphaned
 from ...worker.worker import Worker
+from ..gpus import claim_gpus
 from .cancelling import WORKER_SECONDS
-from .gpus import claim_gpus
 from .machine import Machine
 from .marks import Role, end_processes, mark_this_process
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...spec.schema import Resources, Task
 from .cluster import Placement
-from .options import merge_options
+from .options import Options, merge_options
 from .settings import Settings
 
 # Added to a job's time, for the worker to start and to record a result.
@@ -71,6 +71,16 @@ def longest_seconds(placement: Placement, settings: Settings) -> float:
     return min(placement.seconds, settings.max_time.seconds if settings.max_time else math.inf)
 
 
+def placement_options(placement: Placement, options: Options) -> dict[str, str | None]:
+    """By their long names, which sbatch and srun share."""
+    return {
+        **options.values,
+        "gres": ",".join(filter(None, [placement.gres, options.get("gres")])),
+        "constraint": placement.constraint or options.get("constraint"),
+        "exclude": placement.exclude or options.get("exclude"),
+    }
+
+
 def parameters(
     array: Array, placement: Placement, settings: Settings, folder: Path, after: str | None
 ) -> dict[str, object]:
@@ -81,12 +91,7 @@ def parameters(
     options = placement.options or merge_options(resources, settings)
     wanted = options.seconds or wanted
     seconds = min(wanted, longest if resources.time or options.seconds or settings.max_time else math.inf)
-    given = {
-        **options.values,
-        "gres": ",".join(filter(None, [placement.gres, options.get("gres")])),
-        "constraint": placement.constraint or options.get("constraint"),
-        "exclude": placement.exclude or options.get("exclude"),
-    }
+    given = placement_options(placement, options)
     after = ",".join(filter(None, [after, given.pop("dependency", None)])) or None
     extra: dict[str, object] = {
         **{name: value == "true" or value for name, value in given.items() if value and value != "false"},

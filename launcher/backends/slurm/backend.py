@@ -1,12 +1,13 @@
 """A Slurm cluster that shares this machine's files. The whole graph is queued at once, so no submitter need stay."""
 
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 
-from ...base.errors import Damaged, Refusal
+from ...base.errors import BadValue, Damaged, Refusal
 from ...base.files import look_again
 from ...base.install import install_line
 from ...hardware.target import ANY_CARD, Target
@@ -16,12 +17,13 @@ from ...store.notices import note_cancel, note_task_cancels
 from ...store.records import State
 from ...store.runs import Run
 from ...worker.lease import revoke
-from ..backend import Activity, Backend
+from ..backend import Activity, Backend, Terminal
 from ..claims import claim, held, is_claimed, is_locked, still_running
 from ..polling import Backoff, ThrottledPoll
 from . import cluster, queue
 from .arrays import Array, dependency, longest_seconds, make_arrays, parameters
 from .commands import SlurmError, submit_environment
+from .interactive import srun_terminal
 from .records import End, Records
 from .settings import Settings
 from .submission import batch_name, queue_run
@@ -40,6 +42,17 @@ class SlurmBackend(Backend):
         self._has_cancelled = self._has_asked = False
         # Whether there may be jobs that no scancel has reached.
         self._may_have_jobs = True
+
+    @classmethod
+    def for_site(cls, name: str, settings: Settings) -> Backend:
+        """With a `host`, this backend runs on that login node, behind the SSH backend."""
+        if settings.host is None:
+            for key in (key for key in ("ssh_config", "folder", "python") if getattr(settings, key) is not None):
+                raise BadValue((key,), "this is for a login node that is reached by SSH. Add `host`, or remove it.")
+            return cls(name, settings)
+        from ..ssh import SshBackend  # A run from the login node starts sooner without it.
+
+        return SshBackend(name, settings)
 
     @cached_property
     def _nodes(self) -> list[cluster.Node] | SlurmError:
@@ -187,6 +200,10 @@ class SlurmBackend(Backend):
         if self._may_have_jobs:
             queue.cancel_jobs(run)
             self._may_have_jobs = False
+
+    def open_terminal(self, terminal: Terminal) -> int:
+        command = srun_terminal(terminal, self._place(terminal.resources), self.settings)
+        os.execvpe(command[0], command, submit_environment())
 
     def cancel_tasks(self, run: Run, task_ids: Collection[str]) -> None:
         """A job that is queued after this ends as soon as it starts, since its worker finds the request."""

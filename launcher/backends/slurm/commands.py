@@ -33,7 +33,9 @@ def submit_environment() -> dict[str, str]:
 
 def slurm(*command: str, name: str | None = None) -> str:
     if not shutil.which(command[0]):
-        raise SlurmError(f"{command[0]} is not on PATH. Run launch on the cluster's login node.")
+        raise SlurmError(
+            f"{command[0]} is not on PATH. Run launch on the cluster's login node, or name that as the site's `host`."
+        )
     environment = {key: value for key, value in submit_environment().items() if not key.startswith(_OUTPUT_OPTIONS)}
     try:
         return ask(command, environment, TIMEOUT_SECONDS, name).checked()

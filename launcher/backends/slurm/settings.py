@@ -5,24 +5,20 @@ from dataclasses import field
 from ...base.frozen import frozen_kw_only
 from ...base.units import Duration
 from ...lane import setting
-from ...software.containers import Engine
+from ..route import MachineSettings
 
 
 @frozen_kw_only
-class Settings:
+class Settings(MachineSettings):
     partition: tuple[str, ...] | str = ()
     account: str | None = None
     qos: str | None = None
-    # Shell lines that run before the worker.
-    setup: tuple[str, ...] = ()
     # Further options of sbatch, by their long names. `true` gives one that takes no value, and `false` leaves it out.
     sbatch: dict[str, str] = field(default_factory=dict)
     # The card by partition, host list, feature or GRES type, where the cluster's own names do not say.
     cards: dict[str, str] = field(default_factory=dict)
     max_time: Duration | None = None
     max_parallel: int = setting("tasks of one step at a time", 256, minimum=1)
-    # What runs a step's `image`. By default, the first engine that is installed, and never Pyxis.
-    containers: Engine | None = None
 
     @property
     def partitions(self) -> tuple[str, ...]:

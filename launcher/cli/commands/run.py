@@ -10,7 +10,7 @@ from ..render.text import notify
 
 @click.command(cls=JobVerb)
 @job_request
-@click.option("--check/--no-check", default=None, help="Compile for the card first. By default on Slurm and Modal.")
+@click.option("--check/--no-check", default=None, help="Compile for the card first. By default for another machine.")
 @click.option("--tag", "tags", metavar="TAG", multiple=True, help="A word to find the run by, with `launch ls`.")
 @cost_option
 @detach_option

@@ -89,7 +89,7 @@ def test_a_finished_model_is_not_rounded_again(run_lane, imported, quantized, tm
     (shutil.copytree(quantized / "model", tmp_path / "bare") / "provenance.json").unlink()
     with pytest.raises(LaneError, match=f"layers.0.mixer.qkvg_projection is rounded to a grid .*{advice}"):
         run_lane("export", model=tmp_path / "bare", target="mlx")
-    with pytest.raises(LaneError, match="no step has rounded this model for a target. Name one of lalamo"):
+    with pytest.raises(LaneError, match=r"no step has rounded this model for a target\. Name one of lalamo"):
         planned("export", model=imported)
 
 
@@ -123,7 +123,7 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused_when_planning(tiny_folder, 
     tokenizer_folders.write_tokenizer(folder, tokenizer_class="PreTrainedTokenizerFast")
     whole = json.loads((folder / "tokenizer.json").read_text())
     (folder / "tokenizer.json").write_text(json.dumps(whole | {"normalizer": {"type": "Lowercase"}}))
-    with pytest.raises(LaneError, match="cannot be written as gguf: llama.cpp would split text") as raised:
+    with pytest.raises(LaneError, match=r"cannot be written as gguf: llama\.cpp would split text") as raised:
         planned("quantize", model=folder, target="gguf")
     assert raised.value.key == "target" and planned("quantize", model=folder, target="mlx")
 

@@ -1,4 +1,4 @@
-"""What holds on every remote backend, against real Slurm daemons and the real Modal client."""
+"""What holds on every remote backend, against real Slurm daemons, the real Modal client and a real sshd."""
 
 import subprocess
 
@@ -9,7 +9,7 @@ from workspaces import H100, by_id, states
 AWKWARD = "two words, 'single' \"double\" $HOME `id` \\\nnext line é"
 
 
-@pytest.fixture(params=["slurm", "modal"])
+@pytest.fixture(params=["slurm", "modal", "ssh"])
 def site(request):
     return request.getfixturevalue(request.param)
 
@@ -92,11 +92,13 @@ def test_a_secret_reaches_the_child_and_no_file_of_ours(site, workspace):
     assert workspace.launch("logs").stdout == f"token: [secret]\n{len(secret)}\n"
     assert "hunter2" not in workspace.launch("plan", "spec.yaml", "--on", site.name, "--json").stdout
     folders = [workspace.path / ".launch", *([site.handle.volume] if site.name == "modal" else [])]
+    folders += [site.handle.path] if site.name == "ssh" else []
     assert [
         path for folder in folders for path in folder.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()
     ] == []
 
 
+@pytest.mark.parametrize("site", ["slurm", "modal"], indirect=True)
 def test_the_worker_plans_again_for_the_card_that_it_got(site, workspace):
     workspace.fake_gpus(H100, H100, H100, H100)
     (task,) = site.run({"steps": {"a": shell("echo flags: $XLA_FLAGS")}}, "--gpu", "t4")["tasks"]

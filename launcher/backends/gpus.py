@@ -7,10 +7,10 @@ from itertools import count
 from pathlib import Path
 from typing import IO
 
-from ...base.files import private_folder, try_lock
-from ...hardware.device import Device
-from ...hardware.target import GpuRequest
-from ..claims import is_locked
+from ..base.files import private_folder, try_lock
+from ..hardware.device import Device
+from ..hardware.target import GpuRequest
+from .claims import is_locked
 
 # For processes that use the same cards and have different /tmp folders, as containers do.
 _FOLDER_VARIABLE = "LAUNCH_GPU_LOCKS"
@@ -35,7 +35,7 @@ def claim_gpus(request: GpuRequest, devices: Sequence[Device]) -> dict[Device, L
 
 
 def _claim(folder: Path, card: str, share: float) -> Locks:
-    """The owner of a whole card has its lock alone. Others share that lock, and each holds a file named by its share."""
+    """The owner of a whole card has its lock alone. Others share it, and each holds a file named by its share."""
     path = folder / f"{card}.lock"
     path.touch()
     if (card_lock := try_lock(path, shared=share < 1)) is None:

@@ -16,7 +16,12 @@ from launcher.cli.render.text import table
 sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
 
 # By backend, the module with its `FAULTS` and `trial`, and the usual number of trials.
-BACKENDS = {"local": ("faults", 200), "slurm": ("slurm_faults", 60), "modal": ("modal_faults", 60)}
+BACKENDS = {
+    "local": ("faults", 200),
+    "slurm": ("slurm_faults", 60),
+    "modal": ("modal_faults", 60),
+    "ssh": ("ssh_faults", 70),
+}
 
 
 def outcome(trials: ModuleType, seed: int) -> tuple[str, str]:

@@ -10,6 +10,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import environments
 import pytest
 import quick
+from containers import build_image
 from hypothesis import settings
 from random_model import TINY, write_random_model
 from sites import Site
@@ -87,6 +88,27 @@ def llama_cpp():
     return environments.llama_cpp() or pytest.skip(
         "llama.cpp comes from conda-forge: install micromamba, mamba or conda"
     )
+
+
+@pytest.fixture(scope="session")
+def apptainer():
+    return environments.apptainer() or pytest.skip(
+        "Apptainer comes from conda-forge: install micromamba, mamba or conda"
+    )
+
+
+@pytest.fixture(scope="session")
+def image_file(tmp_path_factory, apptainer):
+    return build_image(tmp_path_factory.mktemp("image"), apptainer)
+
+
+@pytest.fixture
+def image(workspace, apptainer, image_file):
+    """The path of an image, with Apptainer on the workspace's PATH."""
+    workspace.write("bin/apptainer", f'#!/bin/sh\nPATH={apptainer}:$PATH exec {apptainer}/apptainer "$@"\n').chmod(
+        0o755
+    )
+    return str(image_file)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from workspaces import ROOT
 
 UV = shutil.which("uv") or str(ROOT / ".tools/bin/uv")
 LLAMA_CPP = "9222"
+APPTAINER = "1.4.5"
 
 
 def built(name, base, *installs):
@@ -57,20 +58,28 @@ def mlx_lm():
     return built("mlx-lm", sys.executable, [f"{backend}==0.32.5", "mlx-lm==0.32.2"])
 
 
-def llama_cpp():
-    """The folder with llama.cpp's programs, as conda-forge builds them. None if there is nothing to install them with."""
-    folder = ROOT / ".tools/environments/llama.cpp"
+def from_conda_forge(name, version, build="*"):
+    """The folder with a package's programs. None if there is nothing to install it with."""
+    folder = ROOT / ".tools/environments" / name
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with (folder.parent / "llama.cpp.lock").open("w") as lock:
+    with (folder.parent / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (done := folder / LLAMA_CPP).exists():
+        if not (done := folder / version).exists():
             if (installer := next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)) is None:
                 return None
             shutil.rmtree(folder, ignore_errors=True)
             where = ["--prefix", folder, "--override-channels", "--channel", "conda-forge"]
-            subprocess.run([installer, "create", "--quiet", "--yes", *where, f"llama.cpp={LLAMA_CPP}=cpu*"], check=True)
+            subprocess.run([installer, "create", "--quiet", "--yes", *where, f"{name}={version}={build}"], check=True)
             done.touch()
     return folder / "bin"
+
+
+def llama_cpp():
+    return from_conda_forge("llama.cpp", LLAMA_CPP, "cpu*")
+
+
+def apptainer():
+    return from_conda_forge("apptainer", APPTAINER)
 
 
 def hydra():

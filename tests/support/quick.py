@@ -29,6 +29,7 @@ KEPT = {"test_training_starts_from_the_quantized_model_and_has_its_kl"}
 SLOW = {
     # These need root, a browser, a compiler or the package index.
     "test_a_run_recovers",
+    "test_a_fault_over_ssh_loses_and_repeats_nothing",
     "test_the_logits_are_those_of_transformers",
     "test_the_page_in_a_browser",
     "test_check.py",

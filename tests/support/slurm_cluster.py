@@ -32,7 +32,7 @@ TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-GresTypes=gpu,scratch
+GresTypes=gpu,scratch,shard
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,requeue_delay=1
 # A requeued job waits until its old credential has expired.
@@ -60,6 +60,7 @@ PartitionName=urgent Nodes=n1,n2 PriorityTier=2
 PartitionName=paused Nodes=n1,n2 State=DOWN
 """,
 )
+SHARDED = Layout({"s1": "CPUs=8 RealMemory=8000 Gres=gpu:t4:1,shard:8"}, "PartitionName=main Nodes=s1 Default=YES\n")
 # Two sizes of one GRES type, a node whose memory is not counted, and partitions that cannot run a job but sort first.
 HARSH = Layout(
     {
@@ -110,6 +111,8 @@ def _gres_lines(folder, layout):
             for device in (folder / f"{node}-{kind}-{index}" for index in range(int(count))):
                 os.mknod(device, 0o666 | stat.S_IFCHR, os.makedev(1, 3))
                 yield f"NodeName={node} Name=gpu Type={kind} File={device}\n"
+        for count in re.findall(r"shard:(\d+)", facts):
+            yield f"NodeName={node} Name=shard Count={count}\n"
         for count in re.findall(r"scratch:(\d+)", facts):
             yield f"NodeName={node} Name=scratch Count={count} Flags=CountOnly\n"
 

@@ -31,6 +31,7 @@ def script(route: Route, setup: Sequence[str], extras: Sequence[str]) -> bytes:
     variables = {
         "mark": MARK,
         "site_folder": route.folder or DEFAULT_FOLDER,
+        "site_setup": "\n".join(setup),
         "site_python": route.python or "",
         "python_version": python_version,
         "requirements": "\n".join(requirements),
@@ -40,13 +41,10 @@ def script(route: Route, setup: Sequence[str], extras: Sequence[str]) -> bytes:
         "choice_digest": digest_of([requirements, python_version, route.python, setup])[:_DIGEST_LENGTH],
     }
     lines = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
-    lines += [
-        f"site_setup() {{ eval {shlex.quote('\n'.join(setup))}; }}",
-        (Path(__file__).parent / "start_agent.sh").read_text(),
-    ]
+    lines.append((Path(__file__).parent / "start_agent.sh").read_text())
     # The login files get no part of the link. It is one line, so that sh has read all of it before anything runs.
     login = f'exec "$(command -v bash || echo sh)" -l -c {shlex.quote("\n".join(lines))}'
-    return f'export LAUNCH_FIRST_PATH="$PATH"; exec 8<&0 9>&1 </dev/null >&2; {login}\n'.encode()
+    return f'export LAUNCH_FIRST_PATH="$PATH"; exec 8<&0 9>&1 </dev/null >/dev/null; {login}\n'.encode()
 
 
 @cache

@@ -1,5 +1,5 @@
 # Starts the agent on the far machine, and first installs what it lacks. A login shell runs it, with the link on the
-# descriptors 8 and 9. bootstrap.py sets the variables that it reads and defines `site_setup`.
+# descriptors 8 and 9. bootstrap.py sets the variables that it reads.
 #
 # Each line for the launcher starts with $mark, since the user's start-up files may print anything.
 
@@ -55,7 +55,7 @@ PATH=$PATH:$LAUNCH_FIRST_PATH
 unset LAUNCH_FIRST_PATH
 trap 'say "error the site'\''s setup lines failed"' EXIT
 set -e
-site_setup
+eval "$site_setup"
 set +eu
 trap - EXIT
 

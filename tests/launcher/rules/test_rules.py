@@ -49,16 +49,19 @@ def plan(
     program="python",
     isolated_by=None,
     guessed=False,
+    share=1,
+    environment=None,
     **options,
 ):
     software = Software(
-        python=Interpreter(path="python", program=program, isolated_by=isolated_by),
+        python=Interpreter(path="/env/bin/python", program=program, isolated_by=isolated_by),
         guessed=guessed,
         packages={normalized(name): version for name, version in (packages or {}).items()},
         cuda=cuda or Toolkit(),
+        environment=environment,
     )
     # With no cards, it is the target of `launch exec` on a machine where the probes find none.
-    chosen = target(cards, driver, on_gpu) if cards else Target(unrestricted=True)
+    chosen = replace(target(cards, driver, on_gpu), share=share) if cards else Target(unrestricted=True)
     return make_plan(structure(Options, options), chosen, software, inherited or {})
 
 
@@ -122,6 +125,9 @@ BOUNDARIES = [
     ("shared-memory", {"cards": "h100 5090", "resources": {"shared_memory": "ampere"}}, "refuses", [{"cards": "a100"}, {"resources": {"shared_memory": "ada"}}]),
     ("shared-memory", {"cards": "l4", "resources": {"shared_memory": "default"}}, "refuses", [{"resources": {"shared_memory": 101376}}]),
     ("shared-memory", {"cards": "14.0", "resources": {"shared_memory": "hopper"}}, "warns", [{"cards": "h200"}]),
+    ("card-share", {"cards": "t4", "share": 0.25}, "XLA_PYTHON_CLIENT_MEM_FRACTION=0.2125", [{"share": 1}]),
+    ("card-share", {"cards": "t4", "share": 0.01}, "refuses", []),
+    ("other-python", {"environment": "/other"}, "warns", [{"environment": "/env"}, {"environment": None}]),
     ("isolated-python", {"cards": "7.5", "isolated_by": "python -I"}, "refuses", [{"cards": "9.0"}, {"isolated_by": None}]),
     ("cuda-plugin", jax("0.12.2", jax_cuda13_plugin="0.12.1") | {"program": "launcher", "driver": "580.65"}, "refuses", [jax("0.12.1", jax_cuda13_plugin="0.12.1"), {"packages": {"jaxlib": "0.12.2"}}]),
     ("cuda-plugin", jax("0.12.2") | {"program": "launcher"}, "warns", []),

@@ -100,7 +100,9 @@ def _task_invocation(terminal: Terminal, allocation: Allocation, notify: Notify)
     notify(f"$LAUNCH_OUTPUT is {output}, which no task reads.")
     if partial := unfinished_output(run, task.id, status):
         notify(f"What the task had written is in {partial}.")
-    notify(f"Its command is:\n  {shlex.join(invocation.arguments)}")
+    notify("Its command is:")
+    # It is printed as it is, line breaks and all, so that it can be pasted.
+    print(f"  {shlex.join(invocation.arguments)}", file=sys.stderr, flush=True)
     return invocation
 
 

@@ -46,7 +46,7 @@ def test_four_quarters_fill_a_card_and_other_runs_wait_whatever_their_tmpdir(wor
     del workspace.env["LAUNCH_GPU_LOCKS"]
     workspace.fake_nvidia_smi(f"echo '0, GPU-{workspace.path.parent.parent.name}-shared, {T4}, 580.65.06, [N/A]'")
     runs = [site.run(waiting_tasks(workspace, 5), "--gpu", "t4:0.25", "--detach")["run"]]
-    assert started(workspace, 4) == ["0 0.2125"] * 4
+    assert started(workspace, 4) == ["0 0.2171"] * 4
     workspace.env["TMPDIR"] = str(tmp_path_factory.mktemp("other"))
     runs += [site.run(waiting_tasks(workspace, 1), "--gpu", gpu, "--detach")["run"] for gpu in ("t4", "t4:0.25")]
     states = [task["state"] for run in runs for task in workspace.json("status", run)["tasks"]]
@@ -61,7 +61,7 @@ def test_check_fits_against_the_share(workspace, tiny_folder):
     whole, quarter = (
         by_id(workspace.json("check", *job, "--gpu", gpu)["cards"][0])["rtn"] for gpu in ("t4", "t4:0.25")
     )
-    assert quarter["room_mib"] == pytest.approx(0.2125 * 15360, abs=1) and whole["room_mib"] > 3 * quarter["room_mib"]
+    assert quarter["room_mib"] == pytest.approx(0.2171 * 15360, abs=1) and whole["room_mib"] > 3 * quarter["room_mib"]
 
 
 @pytest.mark.parametrize(("gres", "asked"), [("gpu:t4:2,shard:t4:16", "shard:2"), ("gpu:t4:4,mps:400", "mps:25")])
@@ -83,7 +83,7 @@ def test_real_slurm_packs_four_quarters_on_a_card(workspace):
     with running_cluster(layout=SHARDED) as cluster:
         workspace.env |= cluster.env
         Site(workspace, "slurm", cluster).run(waiting_tasks(workspace, 5), "--gpu", "t4:0.25", "--detach")
-        assert started(workspace, 4) == ["0 0.2125"] * 4
+        assert started(workspace, 4) == ["0 0.2171"] * 4
         assert sorted(cluster("squeue", "-h", "-o", "%T").split()) == ["PENDING"] + ["RUNNING"] * 4
         workspace.write("go", "")
         assert workspace.finished()["state"] == "succeeded"

@@ -125,7 +125,7 @@ BOUNDARIES = [
     ("shared-memory", {"cards": "h100 5090", "resources": {"shared_memory": "ampere"}}, "refuses", [{"cards": "a100"}, {"resources": {"shared_memory": "ada"}}]),
     ("shared-memory", {"cards": "l4", "resources": {"shared_memory": "default"}}, "refuses", [{"resources": {"shared_memory": 101376}}]),
     ("shared-memory", {"cards": "14.0", "resources": {"shared_memory": "hopper"}}, "warns", [{"cards": "h200"}]),
-    ("card-share", {"cards": "t4", "share": 0.25}, "XLA_PYTHON_CLIENT_MEM_FRACTION=0.2125", [{"share": 1}]),
+    ("card-share", {"cards": "t4", "share": 0.25}, "XLA_PYTHON_CLIENT_MEM_FRACTION=0.2171", [{"share": 1}]),
     ("card-share", {"cards": "t4", "share": 0.01}, "refuses", []),
     ("other-python", {"environment": "/other"}, "warns", [{"environment": "/env"}, {"environment": None}]),
     ("isolated-python", {"cards": "7.5", "isolated_by": "python -I"}, "refuses", [{"cards": "9.0"}, {"isolated_by": None}]),

@@ -100,7 +100,8 @@ def test_docker_pulls_once_gets_no_value_on_its_command_line_and_is_keyed_by_the
     assert states(site.run(spec)) == {"a": "succeeded"}
     calls = (workspace.path / "bin/calls").read_text()
     assert calls.count('["pull", "python:3.12"]') == 1 and "hunter2" not in calls
-    assert json.loads(calls.splitlines()[-1])[:2] == ["rm", "--force"]
+    *_, started, removed = (call for call in map(json.loads, calls.splitlines()) if call[0] != "image")
+    assert removed[:2] == ["rm", "--force"] and f"--name={removed[2]}" in started
 
 
 @pytest.mark.parametrize(

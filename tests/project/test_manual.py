@@ -50,6 +50,7 @@ def test_the_script_tutorial_runs_locally(workspace):
     [
         ("cards.md", "NVIDIA H200"),
         ("commands.md", "results/greet"),
+        pytest.param("environments.md", "six 1.16.0", marks=pytest.mark.slow),
         ("experiments.md", "is train.2 (lr=0.1)"),
         ("formats.md", '"succeeded"'),
         ("rules.md", "--xla_gpu_enable_triton_gemm=false"),

@@ -59,7 +59,7 @@ def test_four_quarters_fill_a_card_and_other_runs_wait_whatever_their_tmpdir(wor
 def test_check_fits_against_the_share(workspace, tiny_folder):
     job = [CONFIGS / "yaqa.yaml", f"vars.model={tiny_folder}", "--only", "rtn"]
     whole, quarter = (
-        by_id(workspace.json("check", *job, "--gpu", gpu)["cards"][0])["rtn"] for gpu in ("t4", "t4:0.25")
+        by_id(workspace.json("check", *job, "--gpu", gpu))["rtn"] for gpu in ("t4", "t4:0.25")
     )
     assert quarter["room_mib"] == pytest.approx(0.2171 * 15360, abs=1) and whole["room_mib"] > 3 * quarter["room_mib"]
 

@@ -10,12 +10,21 @@ from contextlib import suppress
 import psutil
 import pytest
 from environments import UV
-from sites import shell
+from manual import follow, sections
+from sites import Site, shell
 from ssh_faults import trial
 from ssh_server import HOST
 from workspaces import T4, by_id, states, wait_until
 
 ONE_STEP = {"steps": {"a": shell("echo done")}}
+
+
+def test_the_manuals_opening_example_runs(workspace, box):
+    workspace.fake_gpus(T4)
+    Site(workspace, "ssh://gpu-box", box, backend="ssh", **box.settings)
+    follow(workspace, sections("ssh.md")[""])
+    assert states(workspace.json("status")) == {"card": "succeeded", "show": "succeeded"}
+    assert "Tesla T4" in workspace.launch("logs", "show").stdout
 
 
 def test_a_bare_box_gets_launch_once_over_one_connection(workspace, box):

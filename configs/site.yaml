@@ -6,5 +6,8 @@ sites:
     backend: slurm
     partition: gpu
     account: my-lab
+  box:
+    backend: ssh
+    host: me@gpu-box
   modal:
     volume: launch

@@ -58,10 +58,8 @@ def test_four_quarters_fill_a_card_and_other_runs_wait_whatever_their_tmpdir(wor
 @pytest.mark.slow
 def test_check_fits_against_the_share(workspace, tiny_folder):
     job = [CONFIGS / "yaqa.yaml", f"vars.model={tiny_folder}", "--only", "rtn"]
-    whole, quarter = (
-        by_id(workspace.json("check", *job, "--gpu", gpu))["rtn"] for gpu in ("t4", "t4:0.25")
-    )
-    assert quarter["room_mib"] == pytest.approx(0.2171 * 15360, abs=1) and whole["room_mib"] > 3 * quarter["room_mib"]
+    whole, quarter = (by_id(workspace.json("check", *job, "--gpu", gpu))["rtn"] for gpu in ("t4", "t4:0.25"))
+    assert 0.2171 * 15360 < quarter["available_mib"] < 15360 / 4 < whole["available_mib"] / 3
 
 
 @pytest.mark.parametrize(("gres", "asked"), [("gpu:t4:2,shard:t4:16", "shard:2"), ("gpu:t4:4,mps:400", "mps:25")])

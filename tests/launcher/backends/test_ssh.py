@@ -14,6 +14,7 @@ from manual import follow, sections
 from sites import Site, shell
 from ssh_faults import trial
 from ssh_server import HOST
+from terminals import terminal
 from workspaces import T4, by_id, states, wait_until
 
 ONE_STEP = {"steps": {"a": shell("echo done")}}
@@ -37,6 +38,21 @@ def test_a_bare_box_gets_launch_once_over_one_connection(workspace, box):
     assert workspace.launch("logs").stdout == f"{box.home}\nunset\n"
     assert "Installing" not in workspace.launch(*arguments).stderr
     assert box.relay.connections == 1
+
+
+def test_a_jump_host_is_used(ssh, workspace):
+    box = ssh.handle
+    box.config.write_text(f"Host inner\nProxyJump {HOST}\nHost *\n{box.config.read_text()}")
+    ssh.configure(host="inner")
+    assert ssh.run(ONE_STEP)["state"] == "succeeded" and box.relay.connections == 2
+
+
+def test_at_a_terminal_ssh_asks_about_a_new_host(ssh, workspace):
+    (ssh.handle.path / "known_hosts").write_text("")
+    with terminal(workspace, "run", "--on", "ssh", "--", "true") as screen:
+        screen.expect("Are you sure you want to continue connecting")
+        screen.type("yes\n")
+        screen.expect("succeeded")
 
 
 def test_only_files_that_changed_are_sent_and_a_job_cannot_spoil_them(ssh, workspace):

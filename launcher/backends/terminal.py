@@ -47,8 +47,8 @@ def become_shell(terminal: Terminal, notify: Notify, *, is_allocated: bool) -> N
         invocation = _task_invocation(terminal, Allocation(devices=devices, is_remote=is_allocated), notify)
     prompt = f"({terminal.task or 'launch'}) $ "
     arguments, env = replace(invocation, arguments=[*_SHELL, prompt]).on_host(has_terminal=os.isatty(0))
-    # Python ignores these, and the shell would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+    # Python ignores the first two, and a script that started us in the background the others. The shell would too.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     os.chdir(invocation.directory)
     os.execvpe(arguments[0], arguments, env)

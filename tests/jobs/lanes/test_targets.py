@@ -23,7 +23,7 @@ def test_k_types_stay_on_their_grid_and_gain_at_each_stage(run_lane, original, t
     rounded, _ = run_lane("yaqa.quantize", model=original, **text, **types, widest_output=256, keep_sketch=True)
     dataset, _ = run_lane("qad.dataset", model=original, **text)
     refit = {"original": original, "sketch": rounded}
-    trained, metrics = run_lane("qad.train", model=rounded, data=dataset, **refit, steps=6, learning_rate=0.05)
+    trained, metrics = run_lane("qad.train", model=rounded, data=dataset, **refit, steps=12, norm_learning_rate=0.001)
     assert metrics["best_step"] > 0 and metrics["refit_kl"] < metrics["start_kl"]
 
     scores = [

@@ -34,7 +34,7 @@ from . import fetching
 from .channel import FarError
 from .connection import Unreachable
 from .link import Link, ask_agent, link_to
-from .messages import SUBMISSION_FILE, Report, Site
+from .messages import SUBMISSION_FILE, Report, Site, latest_submission
 
 _ROUTE_KEYS = tuple(each.name for each in fields(Route))
 
@@ -117,7 +117,7 @@ class SshBackend(Backend):
     @contextmanager
     def submitting(self, run: Run) -> Iterator[None]:
         with claim(run):
-            if _submission(run):
+            if latest_submission(run):
                 report = self._report(run, list(run.tasks))
                 if report.is_active:
                     raise still_running(run)
@@ -146,7 +146,7 @@ class SshBackend(Backend):
                 far_record = replace(record, backend=self._site.backend, site=self._site.settings)
                 ask_agent(channel, "unpack", record=far_record, snapshot=shipment.snapshot, inputs=shipment.inputs)
                 has_asked_to_start = True
-                given = {"submission_id": _submission(run), "packages": packages, "secrets": _secrets_of(run)}
+                given = {"submission_id": latest_submission(run), "packages": packages, "secrets": _secrets_of(run)}
                 for task_id in ask_agent(channel, "start", **given):
                     if run.status(task_id).state.is_done:
                         # Its output there was lost, so it runs again.
@@ -161,7 +161,7 @@ class SshBackend(Backend):
             raise
 
     def _report(self, run: Run, task_ids: Collection[str], *, is_whole: bool = True) -> Report:
-        given = {"submission_id": _submission(run), "task_ids": list(task_ids), "is_whole": is_whole}
+        given = {"submission_id": latest_submission(run), "task_ids": list(task_ids), "is_whole": is_whole}
         return structure(Report, self._call("report", run_id=run.id, **given))
 
     def poll(self, run: Run, unfinished: Collection[str]) -> Activity:
@@ -173,7 +173,7 @@ class SshBackend(Backend):
         if not self._has_asked and not any(run.status(task_id).state.is_active for task_id in run.tasks):
             # A run that is known to have ended opens with no network.
             return Activity(is_active=False)
-        if (submission := _submission(run)) is None:
+        if (submission := latest_submission(run)) is None:
             return Activity(is_active=False, ended=dict.fromkeys(unfinished, (Cause.LOST, "it was never submitted")))
         is_whole, self._has_asked, self._is_current = not self._is_current, True, False
         try:
@@ -181,7 +181,7 @@ class SshBackend(Backend):
         except LaunchError as error:
             return Activity(is_active=bool(unfinished), problem=str(error), is_unknown=True)
         with unclaimed(run) as is_free:
-            if not is_free or _submission(run) != submission:
+            if not is_free or latest_submission(run) != submission:
                 return Activity(is_active=True)
             try:
                 _mirror(run, report)
@@ -239,13 +239,13 @@ class SshBackend(Backend):
             fetching.fetch_unfinished(channel, run, task_id, WorkingPlaces(run, task_id).own)
 
     def remove_run(self, run: Run) -> None:
-        if _submission(run):
+        if latest_submission(run):
             self._call("remove_run", run_id=run.id)
 
     def collect_garbage(
         self, runs: Sequence[Run], ended: Collection[str], notify: Callable[[str], None], *, dry_run: bool
     ) -> list[Garbage]:
-        if not (sent := [run.id for run in runs if _submission(run)]):
+        if not (sent := [run.id for run in runs if latest_submission(run)]):
             return []
         self.notify = notify
         removed = self._call("collect_garbage", going=sent, dry_run=dry_run)
@@ -267,12 +267,6 @@ def _checked(settings: MachineSettings) -> MachineSettings:
     site_file = site.find()
     path = (site_file.parent if site_file else Path.cwd()) / os.path.expanduser(settings.ssh_config)  # noqa: PTH111
     return replace(settings, ssh_config=str(path))
-
-
-def _submission(run: Run) -> str | None:
-    with suppress(FileNotFoundError):
-        return (run.folder / SUBMISSION_FILE).read_text()
-    return None
 
 
 def _secrets_of(run: Run) -> dict[str, str]:

@@ -1,15 +1,23 @@
 """The records that the launcher and its agent exchange. Both are the same release, so these have no version."""
 
+from contextlib import suppress
 from dataclasses import field
 
 from ...base.frozen import frozen, frozen_kw_only
 from ...protocol import Progress
 from ...store.records import TaskStatus
+from ...store.runs import Run
 
 # In the run's folder on both machines. It holds the id of the latest submission, which is new at each resume.
 SUBMISSION_FILE = "ssh-submission"
 # How many of a log's last bytes are compared, to tell one that has grown from one that was replaced.
 LOG_OVERLAP_BYTES = 256
+
+
+def latest_submission(run: Run) -> str | None:
+    with suppress(FileNotFoundError):
+        return (run.folder / SUBMISSION_FILE).read_text()
+    return None
 
 
 @frozen

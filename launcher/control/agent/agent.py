@@ -12,7 +12,7 @@ from ...backends.backend import Backend, Terminal
 from ...backends.claims import still_running
 from ...backends.registry import build_backend
 from ...backends.ssh.channel import Channel
-from ...backends.ssh.messages import Entry, Report, Site
+from ...backends.ssh.messages import Entry, Report, Site, latest_submission
 from ...base import site as site_file
 from ...base.errors import LaunchError
 from ...base.files import write_json
@@ -117,7 +117,7 @@ class Agent:
             return self._submission.start(submission_id, packages, secrets, self._notify)
 
     def _watch(self, run: Run) -> tuple[RunHandle, dict[str, TaskStatus]]:
-        if (key := (run.id, submission.latest_submission(run))) not in self._watched:
+        if (key := (run.id, latest_submission(run))) not in self._watched:
             self._watched[key] = RunHandle(run, lambda _: None), {}
         return self._watched[key]
 
@@ -126,14 +126,14 @@ class Agent:
         run = Run(self._home, run_id)
         if submission.is_starting(run):
             return Report(is_active=True)
-        if submission.latest_submission(run) != submission_id:
+        if latest_submission(run) != submission_id:
             return Report(is_active=False, failure=f"it never arrived in {self._home.path}, or was removed from there")
         if failure := submission.start_failure(run):
             return Report(is_active=False, failure=failure)
         handle, reported = self._watch(run)
         handle.refresh()
         # A resume may have begun meanwhile.
-        if submission.is_starting(run) or submission.latest_submission(run) != submission_id:
+        if submission.is_starting(run) or latest_submission(run) != submission_id:
             return Report(is_active=True)
         statuses = {task_id: handle.statuses[task_id] for task_id in task_ids}
         if handle.is_active and not is_whole:
@@ -147,13 +147,13 @@ class Agent:
         if submission.is_starting(run):
             # Whatever starts the tasks finds the request.
             note_cancel(run) if task_ids is None else note_task_cancels(run, task_ids)
-        elif submission.latest_submission(run):
+        elif latest_submission(run):
             handle, _ = self._watch(run)
             handle.request_cancel() if task_ids is None else handle.backend.cancel_tasks(run, task_ids)
 
     def has_strays(self, run_id: str) -> bool:
         run = Run(self._home, run_id)
-        return bool(submission.latest_submission(run)) and self._watch(run)[0].backend.has_strays(run)
+        return bool(latest_submission(run)) and self._watch(run)[0].backend.has_strays(run)
 
     def send_logs(self, run_id: str, ends: dict[str, tuple[int, str]]) -> None:
         for task_id, (start, known) in ends.items():
@@ -190,7 +190,7 @@ class Agent:
         python, environment = sys.executable, dict(os.environ)
         if terminal.run:
             run = Run(self._home, terminal.run)
-            if not submission.latest_submission(run):
+            if not latest_submission(run):
                 raise LaunchError(f"{self._home.path} does not have run {run.id}. Run the spec on this site first.")
             python, environment = submission.run_python(run), submission.environment_for(run, secrets)
         else:

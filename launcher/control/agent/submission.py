@@ -26,12 +26,6 @@ def is_starting(run: Run) -> bool:
     return is_locked(run.folder / _LOCK_FILE)
 
 
-def latest_submission(run: Run) -> str | None:
-    with suppress(FileNotFoundError):
-        return (run.folder / SUBMISSION_FILE).read_text()
-    return None
-
-
 def start_failure(run: Run) -> str | None:
     """Why the latest submission did not start its tasks, if it did not."""
     outcome = _outcome(run)

@@ -176,9 +176,10 @@ def test_the_users_text_stays_text_and_a_secret_is_in_no_command_line(ssh, works
     ssh.configure(folder=f"~/{folder}", setup=["export FROM_SETUP='one two' # a comment"])
     box.write_profile(ON_THE_BOX="hunter3-secret")
     workspace.env["MY_TOKEN"] = "hunter2-secret"
-    script = 'echo "$FROM_SETUP" $MY_TOKEN $ON_THE_BOX; ps -eww -o args > "$LAUNCH_OUTPUT/processes"'
+    workspace.write(os.fsdecode(b"-odd $(touch made)\n\xff.txt"), "found ")
+    script = 'cat ./-odd*; echo "$FROM_SETUP" $MY_TOKEN $ON_THE_BOX; ps -eww -o args > "$LAUNCH_OUTPUT/processes"'
     document = ssh.run({"secrets": ["MY_TOKEN", "ON_THE_BOX"], "steps": {"a": shell(script)}})
-    assert workspace.launch("logs").stdout == "one two [secret] [secret]\n"
+    assert workspace.launch("logs").stdout == "found one two [secret] [secret]\n"
     workspace.launch("fetch")
     processes = workspace.read_output(document, "a", "processes")
     assert "launcher.control.agent" in processes and "hunter2-secret" not in processes

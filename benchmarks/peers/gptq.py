@@ -17,7 +17,7 @@ def main(folder: str, text: str, samples: str, tokens: str, output: str) -> None
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     end = "<|end|>"
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json", eos_token=end, pad_token=end)
-    gptq(model, tokenizer, windows_of(Path(text), tokenizer, int(samples), int(tokens)))
+    gptq(model, tokenizer, windows_of(Path(text), tokenizer, int(samples), int(tokens)), bits=4)
     model.save_pretrained(output, save_compressed=True)
     host_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
     device_mib = torch.cuda.max_memory_allocated() // 2**20 if torch.cuda.is_available() else 0

@@ -21,7 +21,7 @@ def _settings(folder: Path) -> JsonObject:
 
 
 def sketch_kind(folder: Path) -> str | None:
-    """The `sketch` setting that it was made with: "b", "a" or "ldlq". None if it has no provenance record."""
+    """The `sketch` setting that it was made with. None if it has no provenance record."""
     return _settings(folder).get("sketch")
 
 

@@ -18,6 +18,7 @@ from ..model.layers import AnyMatrix, LayerPath, linear_layers
 from ..model.taps import RoutedTaps, Taps, tapped_backward
 from ..model.tiles import NO_EXPERT, add_by_expert, map_by_expert, mix_in_sequences
 from ..runtime.compiled import compiled
+from .balancing import Total, balanced, expert_total, sequence_total
 from .blocks import OutputLimits
 from .symmetric import Panels, add_products, quadratic_form, with_unit_norm, zero_panels
 
@@ -39,6 +40,8 @@ type Sums = dict[LayerPath, Factors[Panels]]
 class Pass(Enum):
     """What one pass over the data adds to the factors."""
 
+    # The balanced sketch: x x^T and g g^T, for each token's input x and gradient g, as `balancing.py` scales them.
+    BALANCED = auto()
     # Sketch B: G^T G and G G^T, for each sequence's weight gradient G.
     GRADIENTS = auto()
     # LDLQ, and the start of Sketch A: x x^T.
@@ -144,6 +147,8 @@ def sketch_block(
         if kind == Pass.INPUTS:
             left = x if isinstance(taps, RoutedTaps) else jnp.where(counted, x, 0)
             return factors._replace(input=_add_products(factors.input, taps, left, x))
+        if kind == Pass.BALANCED:
+            return _add_balanced(factors, taps, counted[..., 0])
         if kind == Pass.GRADIENTS:
             return (
                 _add_routed_gradients(factors, taps) if isinstance(taps, RoutedTaps) else _add_gradients(factors, taps)
@@ -160,6 +165,17 @@ def _add_products(sums: Panels, taps: Taps | RoutedTaps, left: Array, right: Arr
     if isinstance(taps, RoutedTaps):
         return add_by_expert(add_products, sums, taps.experts, left, right)
     return add_products(sums, left, right)
+
+
+def _add_balanced(sums: Factors[Panels], taps: Taps | RoutedTaps, counted: Array) -> Factors[Panels]:
+    total: Total = sequence_total
+    if isinstance(taps, RoutedTaps):
+        counted, total = taps.experts != NO_EXPERT, partial(expert_total, taps.experts, len(sums.input[0]))
+    inputs, gradients = balanced(taps.inputs, taps.output_gradients, counted, total)
+    return Factors(
+        _add_products(sums.input, taps, inputs, inputs),
+        sums.output and _add_products(sums.output, taps, gradients, gradients),
+    )
 
 
 def _add_weighted(

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Self
 from .blocks import OutputLimits
 from .fisher import Pass
 
+_FIRST_PASSES = {"balanced": Pass.BALANCED, "b": Pass.GRADIENTS, "a": Pass.INPUTS, "ldlq": Pass.INPUTS}
+
 
 class Recipe(NamedTuple):
     """The settings of `yaqa.calibrate` describe these."""
@@ -24,7 +26,7 @@ class Recipe(NamedTuple):
     def of(cls, settings: Mapping[str, Any]) -> Self:
         """From a lane's settings by name. Those in the provenance of an earlier release lack some."""
         kind, widest = settings.get("sketch", "b"), settings.get("widest_output")
-        passes = [Pass.GRADIENTS if kind == "b" else Pass.INPUTS]
+        passes = [_FIRST_PASSES[kind]]
         if kind == "a":
             passes += islice(cycle([Pass.WEIGHTED_OUTPUTS, Pass.WEIGHTED_INPUTS]), settings["passes"] - 1)
         widest = 0 if kind == "ldlq" else math.inf if widest is None else widest

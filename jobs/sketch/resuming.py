@@ -39,6 +39,14 @@ def saved_sums(folder: Path, samples: int) -> list[SavedSums]:
     return saved
 
 
+def was_begun_by_first_release(folder: Path) -> bool:
+    """Whether it left the work in `folder`. That is noted in a file, since its own files go as the work goes on."""
+    note = folder / "begun-by-format-1"
+    if any(folder.glob("sums-*-by-*.safetensors")) or any(folder.glob("group-*.safetensors")):
+        note.touch()
+    return note.exists()
+
+
 def remaining_groups(
     groups: Sequence[range], finished: Collection[int], saved: Sequence[SavedSums]
 ) -> list[tuple[range, SavedSums | None]]:

@@ -45,7 +45,7 @@ def test_model_steps(model):
         activations = outputs(forward.run_block, block, outputs(forward.embed_tokens, embeddings, tokens)[0], None)
         gradient = outputs(fisher.fisher_gradient, embeddings, activations, row, row, shape(), labels="signs")
         sums = outputs(fisher.empty_sums, block, limits=OutputLimits(128))
-        for kind in (fisher.Pass.GRADIENTS, fisher.Pass.WEIGHTED_OUTPUTS):
+        for kind in (fisher.Pass.BALANCED, fisher.Pass.GRADIENTS, fisher.Pass.WEIGHTED_OUTPUTS):
             assert outputs(fisher.sketch_block, block, (activations, None), gradient, sums, row, kind=kind) == (
                 gradient,
                 sums,

@@ -1,6 +1,7 @@
 """Sketches a model's Fisher matrices on calibration data, one group of layers at a time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,14 @@ from ...runtime.overlap import WriteBehind
 from ...sketch import store
 from ...sketch.calibrator import Calibrator
 from ...sketch.recipe import Recipe
-from ...sketch.resuming import SAMPLES_DONE, remaining_groups, remove_finished_sums, saved_sums, sums_file
+from ...sketch.resuming import (
+    SAMPLES_DONE,
+    remaining_groups,
+    remove_finished_sums,
+    saved_sums,
+    sums_file,
+    was_begun_by_first_release,
+)
 from ...sketch.store import SKETCH_FOLDER, SketchWriter, layer_paths, placeholder_sketch
 from .settings import Settings, SketchSettings
 
@@ -45,6 +53,9 @@ def _groups(settings: Settings, network: Network) -> list[range]:
 def run(settings: Settings, context: Context) -> Metrics:
     if context.shard.count > settings.samples:
         raise LaneError(f"{settings.samples} samples cannot fill {context.shard.count} shards. Use fewer shards.")
+    if was_begun_by_first_release(context.output / UNFINISHED) and settings.sketch == "balanced":
+        context.warn("an earlier release began this sketch with its default, `sketch: b`, so it is finished as that.")
+        settings = replace(settings, sketch="b")
     model, recipe = load_model(settings.model), Recipe.of(vars(settings))
     writer = SketchWriter(context.output / SKETCH_FOLDER, placeholder_sketch(model.decoder, recipe.limits))
     with read_corpus(settings.data, model, settings.samples, settings.tokens, context) as corpus:

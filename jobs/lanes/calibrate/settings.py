@@ -17,7 +17,9 @@ class SketchSettings:
     data: Data = setting(DATA_HELP, "builtin:prompts")
     samples: int = setting("sequences to calibrate on; fewer in the data is an error", 128, minimum=1)
     tokens: int = setting("tokens in a sequence, at most", 256, minimum=2)
-    sketch: Literal["b", "a", "ldlq"] = setting("YAQA's Sketch B or A, or the inputs alone, for LDLQ", "b")
+    sketch: Literal["balanced", "b", "a", "ldlq"] = setting(
+        "how the factors are estimated: token by token, as YAQA's Sketch B or A, or from the inputs alone", "balanced"
+    )
     passes: int = setting("passes over the data, for Sketch A", 3, minimum=2)
     labels: Literal["signs", "sampled"] = setting("random signs on the whole softmax, or a draw from it", "signs")
     widest_output: int | None = setting("a matrix with more outputs gets no output factor", None, minimum=0)

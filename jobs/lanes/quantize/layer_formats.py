@@ -111,4 +111,4 @@ def check_shape(name: str, outputs: int | None, inputs: int, format: NumberForma
 def check_sketch(settings: Settings, kind: str | None) -> None:
     """Refuses settings that need gradients if the sketch is of the `kind` that has none."""
     if kind == "ldlq" and (key := "method" if settings.method == "yaqa" else settings.size_key):
-        raise LaneError("this needs gradients, and the sketch has none. Calibrate with `sketch: b`.", key=key)
+        raise LaneError("this needs gradients, and the sketch has none. Calibrate with `sketch: balanced`.", key=key)

@@ -36,7 +36,7 @@ def test_merged_shards_equal_one_pass(run_lane, imported, texts, prompts):
     np.testing.assert_array_equal(np.load(merged / "seen.npy"), np.load(whole / "seen.npy"))
 
 
-@pytest.mark.parametrize("kind", ["b", "a", "ldlq"])
+@pytest.mark.parametrize("kind", ["balanced", "b", "a", "ldlq"])
 def test_layer_groups_and_interruptions_change_nothing(run_lane, imported, texts, tmp_path, kind):
     settings = {"model": imported, "data": texts / "train.txt", "samples": 12, "tokens": 32, "sketch": kind}
     whole, _ = run_lane("yaqa.calibrate", **settings)

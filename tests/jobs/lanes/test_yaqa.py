@@ -54,7 +54,7 @@ def test_planning_refuses_a_sketch_that_will_not_be_kept(sizes, tmp_path):
     assert caught.value.key == "sketch"
 
 
-@pytest.mark.parametrize("kind", ["b", "a", "ldlq"])
+@pytest.mark.parametrize("kind", ["balanced", "b", "a", "ldlq"])
 def test_recomputed_activations_on_disk_and_streamed_weights_change_nothing(run_lane, sizes, monkeypatch, kind):
     settings = sizes | {"samples": 7, "sketch": kind}
     expected, _ = run_lane("yaqa.calibrate", **settings)

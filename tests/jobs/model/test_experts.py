@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from balanced_sketch import balanced_factors
 from random_model import write_gpt_oss_config
 from stock import assert_close
 
@@ -159,6 +160,20 @@ def test_a_decoding_step_is_lalamos(decoder, stock, rows):
 def sketcher(block, put):
     inputs, gradient = (Activations(put(HIDDEN), {}), None), Activations(put(GRADIENT), {})
     return lambda sums, kind: fisher.sketch_block(block, inputs, gradient, sums, put(LENGTHS), kind=kind)[1]
+
+
+def test_the_balanced_sketch_has_each_experts_own_tokens(placed, dense):
+    sums = sketcher(*placed)(fisher.empty_sums(placed[0], limits=OutputLimits(block=64)), Pass.BALANCED)
+
+    def of_sequence(x, g, expert):
+        routed = x.any(-1)
+        return balanced_factors(x[expert, routed[expert]], g[expert, routed[expert]], (x[routed], g[routed]))
+
+    for path, (x, g) in dense.items():
+        each = [[of_sequence(x[:, row], g[:, row], expert) for row in range(ROWS)] for expert in range(EXPERTS)]
+        inputs, outputs = (np.array([sum(row[side] for row in rows) for rows in each]) for side in (0, 1))
+        assert_panels(sums[path].input, inputs)
+        assert_panels(sums[path].output, in_blocks(outputs, g.shape[-1] // 64))
 
 
 def test_sketch_b_has_each_experts_gradient_for_each_sequence(placed, dense):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from balanced_sketch import balanced_factors
 from stock import assert_close, log_probs_of
 
 from launcher_jobs.model.forward import positions_like
@@ -60,14 +61,32 @@ def test_sketch_b_is_made_of_each_sequences_own_gradient(model, network, width):
         assert_close(sketch[path].output, lower(sum(matrix @ matrix.T for matrix in each)))
 
 
-def test_sketch_a_is_the_power_iteration_that_starts_from_ldlq(network):
-    tokens, lengths = random_tokens(8), np.int32([8, 5, 8, 2])
+def second_layers_taps(network, tokens, lengths):
+    """Each matrix's inputs and output gradients, and the network's last activations."""
     *trail, (activations, _) = network.block_inputs(jnp.asarray(tokens))
     gradient = fisher_gradient(
         network.embeddings, activations, lengths, np.arange(4, 8, dtype=np.int32), 7, labels="signs"
     )
     for index in (2, 1):
         gradient, taps = jax.jit(tapped_backward)(network.blocks[index], trail[index], gradient)
+    return taps, activations
+
+
+def test_the_balanced_sketch_sums_over_sequences_and_has_the_fisher_matrixs_trace(network):
+    tokens, lengths = random_tokens(64), np.int32([64, 40, 1, 2])
+    sketch, (taps, _) = sketch_of(network, tokens, lengths, "balanced"), second_layers_taps(network, tokens, lengths)
+    assert len(taps) == 4
+    for path, sides in taps.items():
+        rows = [[np.asarray(side)[row, : length - 1] for side in sides] for row, length in enumerate(lengths)]
+        inputs, outputs = map(sum, zip(*(balanced_factors(x, g) for x, g in rows), strict=True))
+        assert_close(tuple(sketch[*network.block_path(1), *path]), (lower(inputs), lower(outputs)))
+        fisher_trace = sum(((x**2).sum(1) * (g**2).sum(1)).sum() for x, g in rows)
+        assert inputs.trace() == pytest.approx(fisher_trace, rel=0.2)
+
+
+def test_sketch_a_is_the_power_iteration_that_starts_from_ldlq(network):
+    tokens, lengths = random_tokens(8), np.int32([8, 5, 8, 2])
+    taps, activations = second_layers_taps(network, tokens, lengths)
     counted = np.arange(8) < lengths[:, None] - 1
     ldlq, a, narrow = (sketch_of(network, tokens, lengths, *how) for how in (["ldlq"], ["a"], ["a", 3, 64]))
     for path, sides in taps.items():

@@ -4,12 +4,15 @@ from dataclasses import replace
 from typing import Literal
 
 from .formats import NumberFormat
+from .joined import JoinedFormat, MatrixFormat
 
 type Target = Literal["lalamo", "uzu", "gguf", "mlx", "compressed-tensors"]
 type GgufType = Literal["q2_k", "q3_k", "q4_0", "q4_1", "iq4_nl", "q4_k", "q5_0", "q5_1", "q5_k", "q6_k", "q8_0"]
 
 # These read lalamo's own folder, and undo its rotation as they run.
 NATIVE_TARGETS = ("lalamo", "uzu")
+# In these, q, k and v, and up and gate, may each have a format. vLLM joins them again, and needs them to be alike.
+TARGETS_WITH_PARTS = ("gguf", "mlx")
 
 _SIGNED = NumberFormat(symmetric=True, signed_scales=True, scale_dtype="float16")
 _OFFSET = NumberFormat(float_offset=True, scale_dtype="float16")
@@ -64,10 +67,12 @@ def integer_grid(target: Target, bits: int, group_size: int, symmetric: bool | N
     return NumberFormat(bits, group_size, symmetric, hadamard, signed_scales=is_signed)
 
 
-def stores(target: Target, format: NumberFormat) -> bool:
+def stores(target: Target, format: MatrixFormat) -> bool:
     """Whether the target's files can hold a matrix of this format with every value unchanged."""
     if target in NATIVE_TARGETS:
         return True
+    if isinstance(format, JoinedFormat):
+        return target in TARGETS_WITH_PARTS and all(stores(target, grid) for _, grid in format.parts)
     if target == "gguf":
         return gguf_type(format) is not None
     return format.group_size >= 32 and format == integer_grid(

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt32
 
 from ..formats import ROTATION_BLOCK, NumberFormat
+from ..joined import JoinedFormat
 from ..quant.codes import nearest_code, storable_scale, storable_zero_point
 from ..quant.grid import Rounded
 from ..quant.rotation import Signs, unrotate
@@ -56,11 +57,21 @@ class FrozenMatrix(eqx.Module):
     format: NumberFormat = eqx.field(static=True)
 
 
+class FrozenJoined(eqx.Module):
+    """A matrix whose parts have grids of their own. Its master weights are a list, with a `MasterMatrix` for each."""
+
+    parts: list[FrozenMatrix]
+    format: JoinedFormat = eqx.field(static=True)
+
+
 class FrozenNorm(eqx.Module):
     """A norm's starting scales. Its master weights are the logarithm of each channel's gain over its starting gain."""
 
     scales: Float[Array, " channels"]
     offset: float = eqx.field(static=True)
+
+
+type Frozen = FrozenMatrix | FrozenJoined | FrozenNorm
 
 
 def _dropped_bits(format: NumberFormat) -> int:
@@ -152,10 +163,12 @@ def round_master(master: MasterMatrix, frozen: FrozenMatrix) -> Rounded:
     return Rounded(codes, _straight_through(stored_scales, scales), zero_points)
 
 
-def effective_weights(master: Any, frozen: FrozenMatrix | FrozenNorm) -> Array:
+def effective_weights(master: Any, frozen: Frozen) -> Array:
     """A matrix's dense float32 weights with the rotation undone, or a norm's scales, as the student uses them."""
     if isinstance(frozen, FrozenNorm):
         return frozen.scales + (frozen.scales + frozen.offset) * jnp.expm1(master)
+    if isinstance(frozen, FrozenJoined):
+        return jnp.concatenate(list(map(effective_weights, master, frozen.parts)))
     values = round_master(master, frozen).values()
     matrix = values.reshape(*values.shape[:-2], -1)
     sharding = jax.typeof(matrix).sharding
@@ -166,10 +179,12 @@ def effective_weights(master: Any, frozen: FrozenMatrix | FrozenNorm) -> Array:
     return cast(Array, jax.sharding.reshard(unrotate(gathered, frozen.signs), sharding))
 
 
-def apply_update(master: Any, direction: Any, frozen: FrozenMatrix | FrozenNorm, rates: Rates) -> MasterMatrix | Array:
+def apply_update(master: Any, direction: Any, frozen: Frozen, rates: Rates) -> Any:
     """Moves the master weights against Adam's `direction`, which is None for the parts that are not trained."""
     if isinstance(frozen, FrozenNorm):
-        return cast(Array, master - rates.norms * direction)
+        return master - rates.norms * direction
+    if isinstance(frozen, FrozenJoined):
+        return [apply_update(*each, rates) for each in zip(master, direction, frozen.parts, strict=True)]
     weights, log_gains, zero_points = master
     # Values are clipped to just outside the grid, since one that drifted far would take as long to come back. If the
     # zero points are trained, a weight may go one step further, where it is clipped and so pulls at its zero point.

@@ -31,7 +31,9 @@ class Refitted:
     def load(self) -> None:
         """Reads what an earlier attempt saved."""
         self._saved = {path for path in self.starts if self._file(path).exists()}
-        self.matrices = {path: load_packed(self._file(path), self.starts[path].format) for path in self._saved}
+        self.matrices = {
+            path: load_packed(self._file(path), self.starts[path].format.as_stored) for path in self._saved
+        }
 
     @property
     def is_complete(self) -> bool:
@@ -59,4 +61,4 @@ class Refitted:
 
     def _write(self, paths: list[LayerPath]) -> None:
         for path in paths:
-            save_packed(self._file(path), self.matrices[path], self.starts[path].format)
+            save_packed(self._file(path), self.matrices[path], self.starts[path].format.as_stored)

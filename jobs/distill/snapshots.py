@@ -33,7 +33,7 @@ def _module_path(snapshot: Snapshot, index: int, path: LayerPath) -> LayerPath:
 def _map_matrices(function: Callable[[Any, NumberFormat], object], snapshot: Snapshot, starts: Starts) -> Snapshot:
     def mapped(index: int, path: LayerPath, value: object) -> object:
         start = starts.get(_module_path(snapshot, index, path))
-        return function(value, start.format) if start else value
+        return function(value, start.format.as_stored) if start else value
 
     return [{path: mapped(index, path, value) for path, value in block.items()} for index, block in enumerate(snapshot)]
 
@@ -68,7 +68,7 @@ def with_snapshot(model: LanguageModel, snapshot: Snapshot, starts: Starts) -> t
     }
     matrices = linear_layers(model.decoder)
     pending = {
-        path: partial(packed_to_lalamo, values[path], signs, format, is_sharded=matrices[path].is_sharded)
+        path: partial(packed_to_lalamo, values[path], signs, format.as_stored, is_sharded=matrices[path].is_sharded)
         for path, (_, signs, format) in starts.items()
     }
 

@@ -15,10 +15,13 @@ from jaxtyping import Array
 
 from launcher.lane import Context, phase
 
+from ..formats import NumberFormat
+from ..joined import JoinedFormat
 from ..model.layers import LayerPath, layer_name
 from ..model.sequences import batches
 from ..quant.batching import batch_size_for, stack_experts
 from ..quant.packing import Packed, pack_on_device
+from ..quant.parts import join_packed, take_part
 from ..quant.quantizer import Matrix, Method, round_on_device, working_bytes
 from ..runtime.compiled import compiled, current_rehearsal, size_bytes
 from ..runtime.mesh import local_devices, on_device, put, to_host
@@ -79,7 +82,7 @@ class Solver:
         """The device memory that rounding a matrix, or one of its experts, takes."""
         start, blocks = self._starts[path], self.blocks(path)
         rows, groups = start.packed.scales.shape[-2:]
-        columns = groups * start.format.group_size
+        columns = groups * start.format.as_stored.group_size
         return working_bytes(rows, columns, has_output_factor=blocks > 0, blocks=max(1, blocks))
 
     def read_factors(self, path: LayerPath) -> Factors[Any]:
@@ -141,6 +144,16 @@ class Solver:
 
     def _round(self, path: LayerPath, matrices: list[Matrix], size: int, device: jax.Device) -> list[Packed]:
         _, signs, format = self._starts[path]
+
+        def on_grid(matrices: list[Matrix], grid: NumberFormat) -> list[Packed]:
+            results = round_on_device(matrices, size, signs, grid, self._method, self._context.warn)
+            return to_host([pack_on_device(rounded, format=grid) for rounded in results])
+
         with on_device(device):
-            results = round_on_device(matrices, size, signs, format, self._method, self._context.warn)
-            return to_host([pack_on_device(rounded, format=format) for rounded in results])
+            if not isinstance(format, JoinedFormat):
+                return on_grid(matrices, format)
+            ((name, weights, factors),) = matrices
+            parts = [
+                on_grid([Matrix(name, *take_part(weights, factors, part=part))], grid)[0] for part, grid in format.parts
+            ]
+        return [self._starts[path].packed if current_rehearsal() else join_packed(parts, format)]

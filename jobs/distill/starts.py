@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from lalamo.modules import Decoder
 
-from ..formats import NumberFormat
+from ..joined import MatrixFormat
 from ..model.layers import LayerPath, linear_layers
 from ..outputs.grids import Grids
 from ..quant.grid import Rounded
@@ -21,7 +21,7 @@ class Start(NamedTuple):
     # On the host, or still in the model's file.
     packed: Packed
     signs: Signs
-    format: NumberFormat
+    format: MatrixFormat
 
 
 type Starts = Mapping[LayerPath, Start]
@@ -36,12 +36,12 @@ def stored_starts(decoder: Decoder, grids: Grids = MappingProxyType({})) -> Star
     }
 
 
-def placeholder_start(shape: tuple[int, ...], format: NumberFormat) -> Start:
+def placeholder_start(shape: tuple[int, ...], format: MatrixFormat) -> Start:
     """A quantized matrix of this shape that takes no memory, for rehearsals."""
-    *rows, columns = shape
-    groups = columns // format.group_size
-    codes = np.zeros((groups, format.group_size), np.uint8)
-    row = pack(Rounded._make((codes, np.ones(groups, np.float32), codes[:, 0])), format)
+    (*rows, columns), stored = shape, format.as_stored
+    groups = columns // stored.group_size
+    codes = np.zeros((groups, stored.group_size), np.uint8)
+    row = pack(Rounded._make((codes, np.ones(groups, np.float32), codes[:, 0])), stored)
     packed = jax.tree.map(lambda array: placeholder_array((*rows, len(array)), array.dtype), row)
-    signs = (placeholder_array((size,), np.int32) if format.hadamard else None for size in shape[-2:])
+    signs = (placeholder_array((size,), np.int32) if stored.hadamard else None for size in shape[-2:])
     return Start(packed, Signs(*signs), format)

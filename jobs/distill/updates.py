@@ -10,22 +10,26 @@ from typing import Any, NamedTuple, cast
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 from lalamo.modules import Decoder
 
-from ..formats import NumberFormat
+from ..joined import JoinedFormat, MatrixFormat
 from ..model import forward
 from ..model.forward import Activations, Block, BlockInput
 from ..model.generation import Targets
 from ..model.layers import LayerPath
 from ..quant.packing import Packed, pack, unpack
+from ..quant.parts import join_packed, split_packed
 from ..quant.rotation import Signs
 from ..runtime.compiled import compiled
 from .loss import top_k_kl
 from .master_weights import (
-    FrozenMatrix,
+    Frozen,
+    FrozenJoined,
     FrozenNorm,
+    MasterMatrix,
     Rates,
     apply_update,
     effective_weights,
@@ -37,9 +41,9 @@ _ADAM: Any = optax.scale_by_adam(b1=0.9, b2=0.99, eps=1e-12)
 
 # These dicts are keyed by the path of an array from its block's module.
 type Arrays = dict[LayerPath, Array]
-# A `MasterMatrix` for each matrix, and an array for each norm.
+# A `MasterMatrix` for each matrix or a list of them for its parts, and an array for each norm.
 type MasterWeights = dict[LayerPath, Any]
-type FrozenParts = dict[LayerPath, FrozenMatrix | FrozenNorm]
+type FrozenParts = dict[LayerPath, Frozen]
 
 
 class BlockState(NamedTuple):
@@ -55,7 +59,7 @@ class PlacedMatrix(eqx.Module):
     packed: Packed
     signs: Signs
     seed: Array
-    format: NumberFormat = eqx.field(static=True)
+    format: MatrixFormat = eqx.field(static=True)
 
 
 class Batch(NamedTuple):
@@ -85,6 +89,18 @@ def with_arrays(block: Block, arrays: Arrays) -> Block:
     return cast(Block, jax.tree.map_with_path(replaced, block, is_leaf=lambda leaf: leaf is None))
 
 
+def _initial_matrix(start: PlacedMatrix, rates: Rates) -> tuple[Any, Frozen]:
+    if not isinstance(format := start.format, JoinedFormat):
+        return initial_master(unpack(start.packed, format), start.signs, start.seed, format=format, rates=rates)
+    each = [
+        initial_master(
+            unpack(packed, grid), start.signs, jnp.append(start.seed, np.uint32(part.start)), format=grid, rates=rates
+        )
+        for packed, (part, grid) in zip(split_packed(start.packed, format), format.parts, strict=True)
+    ]
+    return [master for master, _ in each], FrozenJoined([frozen for _, frozen in each], format)
+
+
 @compiled(static_argnames="rates", keep_unused=True)
 def initial_state(
     starts: dict[LayerPath, PlacedMatrix | FrozenNorm], *, rates: Rates
@@ -96,8 +112,7 @@ def initial_state(
         if isinstance(start, FrozenNorm):
             masters[path], parts[path] = jnp.zeros_like(start.scales), start
         else:
-            rounded, format = unpack(start.packed, start.format), start.format
-            masters[path], parts[path] = initial_master(rounded, start.signs, start.seed, format=format, rates=rates)
+            masters[path], parts[path] = _initial_matrix(start, rates)
     return BlockState(masters, _ADAM.init(eqx.filter(masters, eqx.is_inexact_array))), parts
 
 
@@ -105,8 +120,8 @@ def initial_state(
 def block_weights(master_weights: MasterWeights, parts: FrozenParts) -> Arrays:
     """The arrays that the block computes with: dense matrices in the activations' dtype, and norm scales."""
 
-    def typed(array: Array, frozen: FrozenMatrix | FrozenNorm) -> Array:
-        return array.astype(forward.activation_dtype()) if isinstance(frozen, FrozenMatrix) else array
+    def typed(array: Array, frozen: Frozen) -> Array:
+        return array if isinstance(frozen, FrozenNorm) else array.astype(forward.activation_dtype())
 
     return {path: typed(effective_weights(master_weights[path], frozen), frozen) for path, frozen in parts.items()}
 
@@ -115,9 +130,11 @@ def block_weights(master_weights: MasterWeights, parts: FrozenParts) -> Arrays:
 def block_snapshot(master_weights: MasterWeights, parts: FrozenParts) -> dict[LayerPath, Any]:
     """The block's matrices and norm scales as they would be saved."""
 
-    def stored(master: Any, frozen: FrozenMatrix | FrozenNorm) -> Packed | Array:
+    def stored(master: Any, frozen: Frozen) -> Any:
         if isinstance(frozen, FrozenNorm):
             return effective_weights(master, frozen)
+        if isinstance(frozen, FrozenJoined):
+            return join_packed(list(map(stored, master, frozen.parts)), frozen.format)
         return pack(round_master(master, frozen), frozen.format)
 
     return {path: stored(master_weights[path], frozen) for path, frozen in parts.items()}
@@ -176,5 +193,6 @@ def update_block(state: BlockState, parts: FrozenParts, totals: Arrays, rates: R
     directions, moments = _ADAM.update(gradients, state.moments)
     updated = {path: apply_update(state.masters[path], directions[path], parts[path], rates) for path in parts}
     # Checking the gains is enough: a gain's gradient sums over its group's weights, so any NaN shows in it.
-    checked = [getattr(gradient, "log_gains", gradient) for gradient in gradients.values()]
+    leaves = jax.tree.leaves(gradients, is_leaf=lambda node: isinstance(node, MasterMatrix))
+    checked = [each.log_gains if isinstance(each, MasterMatrix) else each for each in leaves]
     return BlockState(updated, moments), jnp.array([jnp.isfinite(each).all() for each in checked], bool).all()

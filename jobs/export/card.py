@@ -51,7 +51,8 @@ def _format_section(format: Format, grids: Sequence[NumberFormat], sizes: Mappin
     if not kinds:
         return f"{text} No matrix is quantized.\n"
     bits = f"The layers were rounded to {sizes['bits_per_weight']:.2f} bits per weight, scales included."
-    return f"{text} {bits}\nWith q, k and v counted as one, and gate and up too, the matrices are:\n\n{''.join(kinds)}"
+    counting = "With q, k and v, or gate and up, counted as one where they are alike"
+    return f"{text} {bits}\n{counting}, the matrices are:\n\n{''.join(kinds)}"
 
 
 def _name(grid: NumberFormat) -> str:

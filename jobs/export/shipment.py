@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,26 @@ from lalamo.weight_matrix import FullPrecisionMatrix
 
 from ..formats import NumberFormat
 from ..inputs.tensors import EMBEDDINGS, HEAD
+from ..joined import JoinedFormat, MatrixFormat, Part, parts_of
 from ..model.layers import AnyMatrix, LayerPath, embedding_layers, linear_layers, stored_weights
 from ..model.lazy import LazyArray
 from ..outputs.base_model import BaseModel
 from ..quant.grid import Rounded
 from ..quant.packing import Packed, stored_arrays, unpack
+from ..quant.parts import narrowed
 from ..tokens.saved_template import load_template
 from ..tokens.template import ChatTemplate
 from .description import Description, describe
 
 # A matrix is unpacked and converted this many weights at a time.
 _BAND_WEIGHTS = 2**22
+# A layer's matrices, with the name that transformers gives each one that is not joined from several.
+_MATRICES = {
+    "mixer.qkvg_projection": None,
+    "mixer.out_projection": "self_attn.o_proj",
+    "mlp.up_projection": None,
+    "mlp.down_projection": "mlp.down_proj",
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class Shipment:
 
     model: LanguageModel
     # The grids of the matrices to write as codes. Any other is written as its values.
-    formats: Mapping[LayerPath, NumberFormat]
+    formats: Mapping[LayerPath, MatrixFormat]
     # The model's own folder, if it has one.
     folder: Path | None
     base: BaseModel
@@ -88,8 +97,6 @@ class Shipment:
         return tensors | {"model.norm.weight": _vector(decoder.transformer.output_norm.scales)}
 
     def _of_layer(self, index: int, layer: Any) -> Iterator[tuple[str, Tensor]]:
-        model = self.description
-        queries, keys = model.heads * model.head_size, model.groups * model.head_size
         norms = {
             "input_layernorm": layer.pre_mixer_norm,
             "self_attn.q_norm": layer.mixer.query_norm,
@@ -100,18 +107,13 @@ class Shipment:
             "post_feedforward_layernorm": layer.post_mlp_norm,
         }
         yield from ((f"{name}.weight", _vector(norm.scales)) for name, norm in norms.items() if norm)
-        # For each of lalamo's matrices, the modules that it joins, with their numbers of rows.
-        joined = {
-            ("mixer", "qkvg_projection"): {"q_proj": queries, "k_proj": keys, "v_proj": keys},
-            ("mixer", "out_projection"): {"o_proj": model.width},
-            ("mlp", "up_projection"): {"up_proj": model.mlp_width, "gate_proj": model.mlp_width},
-            ("mlp", "down_projection"): {"down_proj": model.width},
-        }
-        for (half, name), modules in joined.items():
-            linear = getattr(getattr(layer, half), name)
-            path = (".transformer", ".layers", f"[{index}]", f".{half}", f".{name}", ".weights")
-            for module, bounds in zip(modules, pairwise(accumulate(modules.values(), initial=0)), strict=True):
-                prefix, rows = f"{'self_attn' if half == 'mixer' else half}.{module}", slice(*bounds)
+        mixer = layer.mixer.config.to_json()
+        for kind, own_name in _MATRICES.items():
+            linear = attrgetter(kind)(layer)
+            path = (".transformer", ".layers", f"[{index}]", *(f".{name}" for name in kind.split(".")), ".weights")
+            outputs = linear.weights.shape[0]
+            for part in [Part(own_name, 0, outputs)] if own_name else parts_of(kind, outputs, mixer):
+                prefix, rows = part.module, slice(part.start, part.stop)
                 yield f"{prefix}.weight", self._rows(path, linear.weights, rows)
                 if linear.biases is not None:
                     yield f"{prefix}.bias", _vector(np.asarray(linear.biases)[rows])
@@ -124,11 +126,15 @@ class Shipment:
             dtype = matrix.dtype if isinstance(matrix, FullPrecisionMatrix) else np.float32
             return LazyArray(shape, np.dtype(dtype), lambda: map(stored_weights(matrix).__getitem__, bands))
 
+        grid = format.grid_at(rows.start) if isinstance(format, JoinedFormat) else format
+
         def unpacked() -> Iterator[Rounded]:
             arrays = list(map(np.asarray, stored_arrays(matrix)))
-            return (unpack(Packed._make(array[band] for array in arrays), format) for band in bands)
+            for band in bands:
+                packed = Packed._make(array[band] for array in arrays)
+                yield unpack(packed if grid is format else narrowed(packed, format.as_stored, grid), grid)
 
-        return QuantizedTensor(shape, format, unpacked)
+        return QuantizedTensor(shape, grid, unpacked)
 
 
 def _vector(array: Any) -> LazyArray:

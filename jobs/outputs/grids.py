@@ -2,19 +2,22 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from launcher.lane import LaneError
 
 from ..formats import NumberFormat
 from ..inputs.completeness import MAKE_AGAIN
+from ..joined import JoinedFormat, MatrixFormat, Part
 from .provenance import read_versioned
 
-FORMAT = 1
+# Format 1 has no matrix in parts.
+FORMAT = 2
 
 # By the name of the matrix.
-type Grids = Mapping[str, NumberFormat]
+type Grids = Mapping[str, MatrixFormat]
 
 _FILE = "grids.json"
 
@@ -30,14 +33,24 @@ def read_grids(folder: Path) -> Grids:
         return {}
     record = read_versioned(path, FORMAT)
     try:
-        matrices = record["matrices"].items()
-        return {name: NumberFormat(**fields | {"levels": tuple(fields["levels"])}) for name, fields in matrices}
+        return {name: _format(fields) for name, fields in record["matrices"].items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise LaneError(f"{path} is damaged ({error!r}). {MAKE_AGAIN}") from None
 
 
-def true_format(name: str, stored: NumberFormat, grids: Grids) -> NumberFormat:
+def _format(fields: dict[str, Any]) -> MatrixFormat:
+    if "parts" in fields:
+        return JoinedFormat(tuple((Part(**part), _grid(grid)) for part, grid in fields["parts"]))
+    return _grid(fields)
+
+
+def _grid(fields: dict[str, Any]) -> NumberFormat:
+    return replace(NumberFormat(**fields), levels=tuple(fields["levels"]))
+
+
+def true_format(name: str, stored: NumberFormat, rows: int, grids: Grids) -> MatrixFormat:
     """The grid of a matrix that lalamo's file describes as `stored`."""
-    if (grid := grids.get(name, stored)).as_stored != stored:
+    grid = grids.get(name, stored)
+    if grid.as_stored != stored or (isinstance(grid, JoinedFormat) and grid.parts[-1][0].stop != rows):
         raise LaneError(f"the model's {_FILE} does not match its weights at {name}. {MAKE_AGAIN}", key="model")
     return grid

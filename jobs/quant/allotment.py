@@ -1,7 +1,8 @@
 """Choosing each layer's bits and group size so that the model meets a size with the least predicted KL."""
 
-import heapq
-from collections.abc import Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -10,84 +11,101 @@ import numpy as np
 from lalamo.modules import Decoder
 
 from ..formats import UNQUANTIZED, NumberFormat, spare_bits, spare_bytes
-from ..model.layers import AnyMatrix, LayerPath, Matrices, stored_weights
+from ..joined import MatrixFormat, Options, Part, joined_format, largest, options_by_part
+from ..model.layers import AnyMatrix, LayerPath, Matrices, layer_name
 from ..runtime.compiled import size_bytes
 from ..runtime.mesh import on_host
 from ..sketch.store import Sketch
-from ..sketch.symmetric import Triangle, trace
 from .batching import Formats
 from .grid import least_squared_errors
+from .knapsack import Choice, least_loss
+from .sensitivity import Feeding, sensitivity
 from .sizes import decoder_matrices, stored_bytes, total_bits, weight_count
 
-# The formats that each matrix may get.
-type FormatOptions = Mapping[LayerPath, Sequence[NumberFormat]]
-# What each of those would take of the budget.
-type _Costs = Mapping[LayerPath, Mapping[NumberFormat, float]]
+type FormatOptions = Mapping[LayerPath, Options]
+# What gets one grid: a whole matrix, or one part of it.
+type _Piece = tuple[LayerPath, Part | None]
+# What each of a piece's options would take of the budget.
+type _Costs = Mapping[_Piece, Mapping[NumberFormat, float]]
 
 # A grid's error is measured on this many random weights.
 _TRIAL_WEIGHTS = 2**15
+_NO_FEEDBACK = Feeding()
 
 
 def allot_size(
-    decoder: Decoder, matrices: Matrices, options: FormatOptions, sketch: Sketch, candidates: int, size_mib: float
+    decoder: Decoder,
+    matrices: Matrices,
+    options: FormatOptions,
+    sketch: Sketch,
+    candidates: int,
+    size_mib: float,
+    feeding: Feeding = _NO_FEEDBACK,
 ) -> Formats:
-    """The formats with which the whole file takes no more than `size_mib`."""
-    costs = {path: {each: stored_bytes(matrices[path], each) for each in options[path]} for path in options}
+    """The formats with which the whole file takes no more than `size_mib`. lalamo's file has only whole matrices."""
+    costs: dict[_Piece, dict[NumberFormat, int]] = {
+        (path, None): {each: stored_bytes(matrices[path], each) for each in options_by_part(options[path])[None]}
+        for path in options
+    }
     others = size_bytes(decoder) - size_bytes(list(matrices.values()))
     smallest = others + sum(min(each.values()) for each in costs.values())
     spare = spare_bytes(size_mib, smallest, len(matrices), len(jax.tree.leaves(decoder)))
-    return _spend(spare, costs, matrices, sketch, candidates)
+    return _spend(spare, costs, _sensitivities(costs, matrices, sketch, feeding), candidates)
 
 
 def allot_bits(
-    matrices: Matrices, options: FormatOptions, sketch: Sketch, candidates: int, bits_per_weight: float
+    matrices: Matrices,
+    options: FormatOptions,
+    sketch: Sketch,
+    candidates: int,
+    bits_per_weight: float,
+    feeding: Feeding = _NO_FEEDBACK,
 ) -> Formats:
     """The formats with which the decoder's matrices take no more than `bits_per_weight` on average."""
+
+    def bits(matrix: AnyMatrix, part: Part | None, grid: NumberFormat) -> float:
+        return total_bits(matrix, grid) * (part.rows / matrix.shape[-2] if part else 1)
+
     counted = decoder_matrices(matrices)
-    costs = {path: {each: total_bits(counted[path], each) for each in options[path]} for path in counted}
+    costs = {
+        (path, part): {grid: bits(matrix, part, grid) for grid in grids}
+        for path, matrix in counted.items()
+        for part, grids in options_by_part(options[path]).items()
+    }
     spare = spare_bits(bits_per_weight, sum(min(each.values()) for each in costs.values()), weight_count(counted))
-    return {path: each[-1] for path, each in options.items()} | _spend(spare, costs, matrices, sketch, candidates)
+    chosen = _spend(spare, costs, _sensitivities(costs, matrices, sketch, feeding), candidates)
+    return {path: largest(each) for path, each in options.items()} | chosen
+
+
+def _sensitivities(costs: _Costs, matrices: Matrices, sketch: Sketch, feeding: Feeding) -> dict[_Piece, float]:
+    """Of the pieces that have a choice."""
+    return {
+        (path, part): sensitivity(
+            layer_name(path), matrices[path], sketch[path], part, any(grid.hadamard for grid in grids), feeding
+        )
+        for (path, part), grids in costs.items()
+        if len(grids) > 1
+    }
 
 
 def _spend(
-    spare: float, costs: _Costs, matrices: Matrices, sketch: Sketch, candidates: int
-) -> dict[LayerPath, NumberFormat]:
-    """Starts each matrix at its smallest option, and then always takes the upgrade that saves most KL for its cost."""
-    options = {path: list(each) for path, each in costs.items()}
-    chosen = {path: min(each, key=each.__getitem__) for path, each in costs.items()}
-    flexible = [path for path in options if len(options[path]) > 1]
-    sensitivity = {path: _sensitivity(matrices[path], sketch[path].input) for path in flexible}
-    # A heap of (minus the gain per cost, the matrix, the index of the new option, the index of the one it replaces).
-    upgrades: list[tuple[float, LayerPath, int, int]] = []
+    spare: float, costs: _Costs, sensitivities: Mapping[_Piece, float], candidates: int
+) -> dict[LayerPath, MatrixFormat]:
+    """The grids with the least predicted KL among those that take no more than `spare` beyond the smallest ones."""
 
-    def distortion(format: NumberFormat) -> float:
-        return _distortion(replace(format, hadamard=False), max(1, candidates))
+    def menu(piece: _Piece) -> list[Choice]:
+        least = min(costs[piece].values())
+        distortions = (_distortion(replace(grid, hadamard=False), max(1, candidates)) for grid in costs[piece])
+        return [
+            Choice(math.ceil(cost - least), sensitivities[piece] * distortion)
+            for cost, distortion in zip(costs[piece].values(), distortions, strict=True)
+        ]
 
-    def add_upgrades(path: LayerPath) -> None:
-        for index, option in enumerate(options[path]):
-            gain = sensitivity[path] * (distortion(chosen[path]) - distortion(option))
-            if gain > 0:
-                cost = costs[path][option] - costs[path][chosen[path]]
-                heapq.heappush(upgrades, (-gain / max(1, cost), path, index, options[path].index(chosen[path])))
-
-    for path in sensitivity:
-        add_upgrades(path)
-    while upgrades:
-        _, path, index, replaced = heapq.heappop(upgrades)
-        cost = costs[path][options[path][index]] - costs[path][chosen[path]]
-        if options[path][replaced] == chosen[path] and cost <= spare:
-            chosen[path], spare = options[path][index], spare - cost
-            add_upgrades(path)
-    return chosen
-
-
-def _sensitivity(matrix: AnyMatrix, input_factor: Triangle) -> float:
-    """Twice the predicted KL if the errors were as large as the weights.
-
-    It uses the trace of the Fisher matrix, which equals the trace of either factor.
-    """
-    power = np.square(stored_weights(matrix), dtype=np.float32).mean((-2, -1))
-    return float((trace(input_factor) * power).sum())
+    picks = dict(zip(sensitivities, least_loss(list(map(menu, sensitivities)), int(spare)), strict=True))
+    grids: dict[LayerPath, dict[Part | None, NumberFormat]] = defaultdict(dict)
+    for (path, part), options in costs.items():
+        grids[path][part] = list(options)[picks.get((path, part), 0)]
+    return {path: joined_format(each) for path, each in grids.items()}
 
 
 @cache

@@ -22,6 +22,7 @@ import numpy as np
 from launcher.lane import Context, phase
 
 from ..formats import NumberFormat
+from ..joined import JoinedFormat, MatrixFormat, Part, grids_by_part
 from ..model.layers import AnyMatrix, LayerPath, Matrices, layer_name, layout_of, stored_weights
 from ..outputs.files import UNFINISHED
 from ..runtime.compiled import current_rehearsal, placeholder_array
@@ -33,6 +34,7 @@ from ..sketch.store import TIED_TABLE, Sketch, outline_of
 from .grid import Rounded
 from .matrix_files import load_packed, load_prediction, save_packed
 from .packing import Packed, pack_on_device, packed_to_lalamo, rotation_signs
+from .parts import blocks_of_part, join_packed, take_part
 from .quantizer import Matrix, Method, round_on_device, working_bytes
 from .quantizer import require_finite as require_finite
 from .rotation import Signs
@@ -47,7 +49,7 @@ _TIED_DAMPING = 1.0
 # One float32 multiplication of the error feedback takes as long as this many operations of a large bfloat16 product.
 _ROUNDING_COST = 80
 
-type Formats = Mapping[LayerPath, NumberFormat]
+type Formats = Mapping[LayerPath, MatrixFormat]
 
 
 class _Kind(NamedTuple):
@@ -70,8 +72,14 @@ class _Kind(NamedTuple):
         return rotation_signs(self.rows, self.columns, hadamard=self.format.hadamard, is_embedding=self.is_embedding)
 
 
-# One matrix to round: a layer, with the index of an expert if the layer has experts.
-type _Member = tuple[LayerPath, tuple[int, ...]]
+class _Member(NamedTuple):
+    """One matrix to round: a layer's, or that of one of its experts, or a part that has a format of its own."""
+
+    path: LayerPath
+    expert: tuple[int, ...]
+    part: Part | None
+
+
 # A rounded matrix, with the KL that it is predicted to add to a sequence if it had factors.
 type _Result = tuple[Packed, float | None]
 
@@ -136,27 +144,35 @@ class Rounder:
         self._sizes: dict[_Kind, int] = {}
 
     def _members(self, path: LayerPath) -> list[_Member]:
-        return [(path, expert) for expert in np.ndindex(*self._matrices[path].shape[:-2])]
+        experts, parts = np.ndindex(*self._matrices[path].shape[:-2]), grids_by_part(self._formats[path])
+        return [_Member(path, expert, part) for expert in experts for part in parts]
+
+    def _grid(self, member: _Member) -> NumberFormat:
+        return grids_by_part(self._formats[member.path])[member.part]
 
     def _file(self, member: _Member) -> Path:
-        return (
-            self._context.output / UNFINISHED / ".".join([layer_name(member[0]), *map(str, member[1]), "safetensors"])
-        )
+        path, expert, part = member
+        name = part.name_in(layer_name(path)) if part else layer_name(path)
+        return self._context.output / UNFINISHED / ".".join([name, *map(str, expert), "safetensors"])
 
     def has(self, path: LayerPath) -> bool:
         """Whether nothing is left to do for this matrix."""
         return path not in self._formats or all(self._file(member).exists() for member in self._members(path))
 
-    def _kind(self, path: LayerPath, factors: Factors[Any] | None) -> _Kind:
+    def _kind(self, member: _Member, outline: Sketch) -> _Kind:
+        (path, _, part), factors = member, outline.get(member.path)
         *_, rows, columns = self._matrices[path].shape
-        blocks = (0, 0) if factors is None else (1, 0 if factors.output is None else block_count(factors.output, rows))
-        return _Kind(rows, columns, self._formats[path], path[0] == ".embedding", blocks)
+        blocks = int(factors is not None), 0
+        if factors is not None and factors.output is not None:
+            blocks = 1, blocks_of_part(factors.output, part) if part else block_count(factors.output, rows)
+        return _Kind(part.rows if part else rows, columns, self._grid(member), path[0] == ".embedding", blocks)
 
     def _batches(self, paths: Iterable[LayerPath], outline: Sketch) -> list[tuple[_Kind, list[_Member]]]:
         """The largest matrices come first, and an embedding table last."""
         kinds: dict[_Kind, list[_Member]] = defaultdict(list)
         for path in filter(self._formats.__contains__, paths):
-            kinds[self._kind(path, outline.get(path))] += self._members(path)
+            for member in self._members(path):
+                kinds[self._kind(member, outline)].append(member)
         batches = []
         for kind in sorted(kinds, key=lambda kind: (kind.is_embedding, -kind.rows * kind.columns)):
             members = kinds[kind]
@@ -170,7 +186,7 @@ class Rounder:
     ) -> list[_Result]:
         """Rounds on `device`, and returns host arrays."""
         method, signs = self._method, kind.signs
-        if members[0][0] == TIED_TABLE:
+        if members[0].path == TIED_TABLE:
             method = replace(method, damping=max(method.damping, _TIED_DAMPING))
 
         # The experts of a layer follow each other, and are read together.
@@ -179,9 +195,9 @@ class Rounder:
             return stored_weights(self._matrices[path]), sketch.get(path)
 
         def read(member: _Member) -> Matrix:
-            path, expert = member
+            path, expert, part = member
             arrays = jax.tree.map(lambda array: put(_of_expert(array, expert), sharding), layer_arrays(path))
-            return Matrix(layer_name(path), *arrays)
+            return Matrix(layer_name(path), *(take_part(*arrays, part=part) if part else arrays))
 
         with on_device(device) as sharding:
             batch, predictions = _OnDemand(read, members), list[jax.Array]()
@@ -237,23 +253,31 @@ class Rounder:
         for member, (packed, divergence) in zip(members, results, strict=True):
             save_packed(self._file(member), packed, kind.format, divergence)
 
-    def prediction(self, path: LayerPath) -> float | None:
-        """The KL that a finished matrix is predicted to add to one sequence. None if it was rounded to nearest."""
-        parts = [each for member in self._members(path) if (each := load_prediction(self._file(member))) is not None]
-        return sum(parts) if parts else None
+    def prediction(self, path: LayerPath, part: Part | None = None) -> float | None:
+        """The KL that a finished matrix or part is predicted to add to one sequence. None if rounded to nearest."""
+        files = (self._file(member) for member in self._members(path) if part in (None, member.part))
+        predictions = [each for each in map(load_prediction, files) if each is not None]
+        return sum(predictions) if predictions else None
 
     def flops(self, sketch: Sketch) -> float:
-        kinds = ((path, self._kind(path, sketch.get(path))) for path in self._formats)
-        return sum(len(self._members(path)) * rounding_flops(*kind[:2], kind.blocks) for path, kind in kinds)
+        kinds = (self._kind(member, outline_of(sketch)) for path in self._formats for member in self._members(path))
+        return sum(rounding_flops(kind.rows, kind.columns, kind.blocks) for kind in kinds)
 
     def results(self) -> dict[LayerPath, Callable[[], AnyMatrix]]:
         """For each matrix, a function that reads it from disk as lalamo's matrix."""
 
         def read(path: LayerPath) -> AnyMatrix:
-            matrix, kind = self._matrices[path], self._kind(path, None)
-            parts = [load_packed(self._file(member), kind.format) for member in self._members(path)]
-            packed, layout = stack_experts(parts, matrix.shape[:-2]), layout_of(matrix)
-            return packed_to_lalamo(packed, kind.signs, kind.format, is_sharded=matrix.is_sharded, layout=layout)
+            matrix, format, members = self._matrices[path], self._formats[path], self._members(path)
+            each = [load_packed(self._file(member), self._grid(member)) for member in members]
+            signs = self._kind(members[0], {}).signs
+            packed = (
+                join_packed(each, format)
+                if isinstance(format, JoinedFormat)
+                else stack_experts(each, matrix.shape[:-2])
+            )
+            return packed_to_lalamo(
+                packed, signs, format.as_stored, is_sharded=matrix.is_sharded, layout=layout_of(matrix)
+            )
 
         return {path: partial(read, path) for path in self._formats}
 

@@ -17,6 +17,7 @@ from safetensors import safe_open
 
 from ..formats import ROTATION_BLOCK, NumberFormat
 from ..inputs.models import is_lalamo_folder
+from ..joined import MatrixFormat
 from ..model.layers import AnyMatrix, LayerPath, Matrices, layer_name, layout_of
 from ..outputs.grids import Grids, read_grids, true_format
 from ..runtime.compiled import compiled
@@ -49,8 +50,8 @@ def pack(rounded: Rounded, format: NumberFormat) -> Packed:
     """Works on the host's arrays, and inside a compiled function."""
     codes, scales, zero_points = rounded
     dtype, bits = jnp.dtype(format.scale_dtype), format.stored_bits
-    offsets = (-scales * zero_points).astype(dtype) if format.float_offset else _pack(zero_points, bits)
-    return Packed(_pack(codes.reshape(*codes.shape[:-2], -1), bits), scales.astype(dtype), offsets)
+    offsets = (-scales * zero_points).astype(dtype) if format.float_offset else pack_codes(zero_points, bits)
+    return Packed(pack_codes(codes.reshape(*codes.shape[:-2], -1), bits), scales.astype(dtype), offsets)
 
 
 pack_on_device = compiled(static_argnames="format")(pack)
@@ -62,8 +63,8 @@ def unpack(packed: Packed, format: NumberFormat) -> Rounded:
     if format.float_offset:
         zero_points = -offsets.astype(np.float32) / scales
     else:
-        zero_points = _unpack(offsets, format.stored_bits)[..., : scales.shape[-1]]
-    return Rounded._make((_unpack(codes, format.stored_bits).reshape(*scales.shape, -1), scales, zero_points))
+        zero_points = unpack_codes(offsets, format.stored_bits)[..., : scales.shape[-1]]
+    return Rounded._make((unpack_codes(codes, format.stored_bits).reshape(*scales.shape, -1), scales, zero_points))
 
 
 @cache
@@ -137,10 +138,10 @@ def format_of(matrix: AnyMatrix) -> NumberFormat:
     return NumberFormat(spec.bits, spec.group_size, is_symmetric, is_rotated, inner.scales.dtype.name, has_offsets)
 
 
-def integer_formats(matrices: Matrices, grids: Grids) -> dict[LayerPath, NumberFormat]:
+def integer_formats(matrices: Matrices, grids: Grids) -> dict[LayerPath, MatrixFormat]:
     """The true formats of those matrices that can be trained. `grids` are those of their model's folder."""
     return {
-        path: true_format(layer_name(path), format_of(matrix), grids)
+        path: true_format(layer_name(path), format_of(matrix), matrix.shape[-2], grids)
         for path, matrix in matrices.items()
         if is_integer_matrix(matrix)
     }
@@ -160,7 +161,7 @@ def stored_arrays(matrix: AnyMatrix) -> Packed:
         return Packed(inner.packed_weights, inner.scales, offsets)
     # A symmetric grid stores no zero points. Each is the middle code, so one packed row stands for them all.
     *rows, groups = inner.scales.shape
-    row = _pack(np.full(groups, format.middle_code), format.stored_bits)
+    row = pack_codes(np.full(groups, format.middle_code), format.stored_bits)
     return Packed(inner.packed_weights, inner.scales, np.broadcast_to(row, (*rows, len(row))))
 
 
@@ -174,7 +175,7 @@ def _integer_part(matrix: AnyMatrix) -> Any:
     return getattr(matrix, "quantized", matrix)
 
 
-def _pack(values: Any, bits: int) -> Any:
+def pack_codes(values: Any, bits: int) -> Any:
     values = values.astype(np.uint8)
     if bits != 4:
         return values
@@ -183,13 +184,13 @@ def _pack(values: Any, bits: int) -> Any:
     return values[..., 0::2] | (values[..., 1::2] << 4)
 
 
-def _unpack(packed: Any, bits: int) -> Any:
+def unpack_codes(packed: Any, bits: int) -> Any:
     if bits != 4:
         return packed
     return packed.__array_namespace__().stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
 
 
-def stored_formats(folder: Path, matrices: Matrices) -> dict[LayerPath, NumberFormat]:
+def stored_formats(folder: Path, matrices: Matrices) -> dict[LayerPath, MatrixFormat]:
     """The formats of a saved model's integer matrices, read from the header of its file without loading it."""
     if not is_lalamo_folder(folder):
         return {}

@@ -139,7 +139,10 @@ def round_on_device(
             (factors.input, signs.input, format.group_size, method.damping),
             (factors.output, signs.output, 1, method.output_damping),
         )
-        item = weights, *(None if side[0] is None else _feedback(name, *side, method.reorder, warn) for side in sides)
+        item = (
+            weights,
+            *(None if side[0] is None else damped_feedback(name, *side, method.reorder, warn) for side in sides),
+        )
         stack = _repeat(item, count=batch_size) if stack is None else _store(stack, index, item)
         del item, sides, weights, factors
     if stack is not None:
@@ -174,7 +177,7 @@ def require_finite(name: str, weights: np.ndarray) -> None:
         raise LaneError(f"{name} has weights that are not finite. Check the model.")
 
 
-def _feedback(
+def damped_feedback(
     name: str, triangle: Any, signs: Any, block_size: int, requested: float, reorder: bool, warn: _Warn
 ) -> Feedback:
     """Factorizes a factor. If that fails, it raises the damping and tries again, with a warning."""

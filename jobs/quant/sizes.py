@@ -3,6 +3,7 @@
 import math
 
 from ..formats import UNQUANTIZED, NumberFormat
+from ..joined import MatrixFormat, is_unquantized
 from ..model.layers import AnyMatrix, Matrices
 from ..runtime.compiled import size_bytes
 from .batching import Formats
@@ -10,12 +11,12 @@ from .batching import Formats
 _AS_IT_IS = NumberFormat(UNQUANTIZED)
 
 
-def stored_bytes(matrix: AnyMatrix, format: NumberFormat) -> int:
-    return size_bytes(matrix) if format.bits == UNQUANTIZED else format.stored_bytes(matrix.shape, 0)
+def stored_bytes(matrix: AnyMatrix, format: MatrixFormat) -> int:
+    return size_bytes(matrix) if is_unquantized(format) else format.stored_bytes(matrix.shape, 0)
 
 
-def total_bits(matrix: AnyMatrix, format: NumberFormat) -> float:
-    return 8 * size_bytes(matrix) if format.bits == UNQUANTIZED else format.total_bits(matrix.shape, 0)
+def total_bits(matrix: AnyMatrix, format: MatrixFormat) -> float:
+    return 8 * size_bytes(matrix) if is_unquantized(format) else format.total_bits(matrix.shape, 0)
 
 
 def decoder_matrices(matrices: Matrices) -> Matrices:

@@ -16,8 +16,8 @@ from ...export.gguf_tokenizer import read_vocabulary
 from ...export.manifest import Manifest, write_manifest
 from ...export.registry import FORMATS, ExportTarget
 from ...export.shipment import Shipment
-from ...formats import NumberFormat
 from ...inputs.models import LICENSE_FILES, hub_repo
+from ...joined import MatrixFormat, grids_by_part
 from ...model.layers import LayerPath, embedding_layers, layer_name, linear_layers
 from ...model.loading import load_model, model_grids, rehearsed_model, source_folder
 from ...outputs.base_model import BaseModel, base_model, copy_license_files
@@ -52,19 +52,20 @@ def run(settings: Settings, context: Context) -> Metrics:
     size_mib = sum(path.stat().st_size for path in folder.glob("model*")) / 2**20
     bits_per_weight = size_metrics(size_mib, linear_layers(model.decoder) | embedding_layers(model.decoder), grids)
     sizes = {"size_mib": size_mib, "bits_per_weight": bits_per_weight["bits_per_weight"]}
-    write_export_card(folder, format, base, list(grids.values()), sizes, record, evaluation)
+    listed = [grid for each in grids.values() for grid in grids_by_part(each).values()]
+    write_export_card(folder, format, base, listed, sizes, record, evaluation)
     files = sorted(path for pattern in (*_MODEL_FILES, *LICENSE_FILES) for path in folder.glob(pattern))
     write_manifest(context.output, Manifest(target, format.folder, {path.name: path.stat().st_size for path in files}))
     return {"target": target, **sizes}
 
 
-def _grids(settings: Settings, model: LanguageModel, target: ExportTarget) -> dict[LayerPath, NumberFormat]:
+def _grids(settings: Settings, model: LanguageModel, target: ExportTarget) -> dict[LayerPath, MatrixFormat]:
     """The grids of the quantized matrices. Refuses one that the target cannot hold as it is."""
-    listed, grids = model_grids(settings.model), dict[LayerPath, NumberFormat]()
+    listed, grids = model_grids(settings.model), dict[LayerPath, MatrixFormat]()
     wanted = FORMATS[target].grids
     for path, matrix in (linear_layers(model.decoder) | embedding_layers(model.decoder)).items():
         if has_integer_codes(matrix):
-            grids[path] = true_format(layer_name(path), format_of(matrix), listed)
+            grids[path] = true_format(layer_name(path), format_of(matrix), matrix.shape[-2], listed)
         if wanted not in (None, *NATIVE_TARGETS) and not isinstance(matrix, FullPrecisionMatrix):
             assert wanted is not None
             if path not in grids or not stores(wanted, grids[path]):

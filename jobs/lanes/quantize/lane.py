@@ -11,11 +11,11 @@ from ...export.checks import check_exportable
 from ...formats import spare_bits, spare_bytes
 from ...inputs.models import pin_model
 from ...inputs.shapes import planned_shapes, stored_dtype, value_bytes
+from ...joined import largest, least_bits, options_by_part
 from ..shared import builtin_lane
 from . import uzu
 from .display import DISPLAY
-from .layer_formats import check_sketch, format_options, substitutions
-from .layer_names import check_patterns
+from .layer_formats import check_sketch, model_options
 from .settings import RoundingSettings, Settings
 from .target_settings import for_target
 
@@ -67,22 +67,22 @@ def check_formats(
     check_exportable(settings.target, settings.model, origin)
     matrices = shapes.matrices
     in_decoder = [name for name in matrices if not name.startswith("embedding.")]
-    check_patterns(settings.layers, in_decoder)
-    options = {name: format_options(settings, name, *shape[-2:]) for name, shape in matrices.items()}
-    for note in substitutions(settings, {name: shape[-1] for name, shape in matrices.items()}):
-        print(f"note: {note}", file=sys.stderr)
+    options = model_options(settings, matrices, shapes.layers, lambda note: print(f"note: {note}", file=sys.stderr))
     if settings.for_uzu:
         # lalamo keeps the model's dtype, except in the arrays that both it and uzu want in float32.
         names = (name for name in (*matrices, *shapes.other_arrays) if uzu.needed_dtype(name) != "float32")
         dtypes = dict.fromkeys(names, stored_dtype(settings.model, origin))
-        uzu.refuse(uzu.problems({name: each[-1] for name, each in options.items()}, shapes.layers, dtypes))
+        uzu.refuse(uzu.problems({name: largest(each) for name, each in options.items()}, shapes.layers, dtypes))
     if size_mib is not None:
         width = value_bytes(settings.model, origin)
-        smallest = sum(min(each.stored_bytes(matrices[name], width) for each in options[name]) for name in matrices)
+        smallest = sum(
+            min(each.stored_bytes(matrices[name], width) for each in options_by_part(options[name])[None])
+            for name in matrices
+        )
         spare_bytes(size_mib, smallest + width * shapes.other_values, len(matrices), shapes.arrays)
     if bits_per_weight is not None:
         width = value_bytes(settings.model, origin)
-        least = sum(min(each.total_bits(matrices[name], width) for each in options[name]) for name in in_decoder)
+        least = sum(least_bits(options[name], matrices[name], width) for name in in_decoder)
         spare_bits(bits_per_weight, least, sum(math.prod(matrices[name]) for name in in_decoder))
 
 

@@ -1,13 +1,14 @@
 """Matching the patterns of `layers` against lalamo's layer names and against Hugging Face's."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 
 from launcher.lane import LaneError
 
 from ...formats import FORMAT_KEYS
+from ...joined import Part
 from .settings import LayerOverride
 
 # What an entry of `layers` can set.
@@ -34,8 +35,10 @@ _HUGGING_FACE_PARTS = {
 _EMBEDDINGS = ("lm_head", "model.embed_tokens", "embedding.embedding")
 
 
-def matches(pattern: str, name: str) -> bool:
-    return fnmatchcase(name, pattern) or any(_parts_matched(pattern, name).values())
+def matches(pattern: str, name: str, part: Part | None = None) -> bool:
+    """Whether the pattern names this part of a matrix, or, with no part given, any of it."""
+    matched = _parts_matched(pattern, name)
+    return fnmatchcase(name, pattern) or (matched[part.module] if part else any(matched.values()))
 
 
 @cache
@@ -53,8 +56,11 @@ def _is_named(pattern: str, module: str) -> bool:
     return any(fnmatchcase(whole, f"*.{pattern}") for whole in wholes)
 
 
-def check_patterns(entries: Sequence[LayerOverride], names: Sequence[str]) -> list[str]:
-    """Refuses an entry of `layers` that matches no layer. Warns of those that name only a part of a joined matrix."""
+def check_patterns(entries: Sequence[LayerOverride], names: Sequence[str], in_parts: Container[str] = ()) -> list[str]:
+    """Refuses an entry of `layers` that matches no layer.
+
+    It warns of those that name only a part of a joined matrix, unless that is one of those `in_parts`.
+    """
     for entry in entries:
         if any(matches(entry.match, name) for name in names):
             continue
@@ -62,7 +68,9 @@ def check_patterns(entries: Sequence[LayerOverride], names: Sequence[str]) -> li
             raise LaneError(f"{entry.match!r} is the embedding or the head. Set `embedding_bits`.", key="layers")
         kinds = dict.fromkeys(re.sub(r"\d+", "N", name, count=1) for name in names)
         raise LaneError(f"{entry.match!r} matches no layer. This model has {', '.join(kinds)}.", key="layers")
-    return list(dict.fromkeys(warning for name in names for warning in _check_joined(entries, name)))
+    return list(
+        dict.fromkeys(warning for name in names if name not in in_parts for warning in _check_joined(entries, name))
+    )
 
 
 def _check_joined(entries: Sequence[LayerOverride], name: str) -> Iterator[str]:
@@ -80,6 +88,6 @@ def _check_joined(entries: Sequence[LayerOverride], name: str) -> Iterator[str]:
         values = [asked[key, part] for part in all_parts if (key, part) in asked]
         if len(set(values)) > 1:
             fix = f"Give them the same `{key}`, as with the pattern '*.{name.rpartition('.')[2]}'."
-            raise LaneError(f"{joined}, which has one format. {fix}", key="layers")
+            raise LaneError(f"{joined}, which for this target has one format. {fix}", key="layers")
         if 0 < len(values) < len(all_parts):
             yield f"{joined}, so what `layers` sets for one of them holds for all."

@@ -10,7 +10,8 @@ from lalamo.modules import Decoder
 
 from launcher.lane import Context, Metrics
 
-from ...formats import FORMAT_KEYS, UNQUANTIZED
+from ...formats import FORMAT_KEYS
+from ...joined import grids_by_part, is_unquantized, largest
 from ...model.layers import Matrices, embedding_layers, layer_name, linear_layers
 from ...model.loading import PlaceholderModel, size_mib
 from ...model.shapes import layer_configs, other_dtypes
@@ -25,25 +26,23 @@ from ...sketch.store import Sketch
 from ...targets import NATIVE_TARGETS, gguf_type
 from . import uzu
 from .display import LAYERS_FILE
-from .layer_formats import format_options, substitutions
-from .layer_names import check_patterns
+from .layer_formats import model_options
 from .settings import RoundingSettings
 
 
 def layer_options(
     settings: RoundingSettings, decoder: Decoder, warn: Callable[[str], None] = print
 ) -> tuple[Matrices, FormatOptions]:
-    """The model's matrices, and the formats that each may get, with the largest last."""
-    matrices = linear_layers(decoder)
-    for warning in check_patterns(settings.layers, list(map(layer_name, matrices))):
-        warn(warning)
-    for warning in substitutions(settings, {layer_name(path): each.shape[-1] for path, each in matrices.items()}):
-        warn(warning)
-    matrices |= embedding_layers(decoder)
-    options = {
-        path: format_options(settings, layer_name(path), *matrix.shape[-2:]) for path, matrix in matrices.items()
-    }
-    return matrices, options
+    """The model's matrices, and the formats that each may get."""
+    matrices = linear_layers(decoder) | embedding_layers(decoder)
+    shapes = {layer_name(path): matrix.shape for path, matrix in matrices.items()}
+    options = model_options(settings, shapes, layer_configs(decoder), warn)
+    return matrices, {path: options[layer_name(path)] for path in matrices}
+
+
+def largest_formats(options: FormatOptions) -> Formats:
+    """The formats unless a size is set, in which case none is larger."""
+    return {path: largest(each) for path, each in options.items()}
 
 
 def _uzu_problems(decoder: Decoder, matrices: Matrices, formats: Formats) -> list[str]:
@@ -54,7 +53,7 @@ def _uzu_problems(decoder: Decoder, matrices: Matrices, formats: Formats) -> lis
 
 
 def quantized_only(formats: Formats) -> Formats:
-    return {path: format for path, format in formats.items() if format.bits != UNQUANTIZED}
+    return {path: format for path, format in formats.items() if not is_unquantized(format)}
 
 
 def method_of(settings: RoundingSettings, output_damping: float, context: Context) -> Method:
@@ -89,16 +88,20 @@ class ModelPlan(NamedTuple):
         return {layer_name(path): format for path, format in self.formats.items()}
 
     def _listing(self, rounder: Rounder, positions: float | None) -> dict[str, dict[str, object]]:
+        """An entry for each matrix, or for each of its parts if they have formats of their own."""
         listing = {}
         for path, format in self.formats.items():
-            shape, per_sequence = self.matrices[path].shape, rounder.prediction(path)
-            listing[layer_name(path)] = {
-                **({"type": name} if (name := gguf_type(format)) else {}),
-                **{key: getattr(format, key) for key in FORMAT_KEYS},
-                "bytes": format.stored_bytes(shape, 0),
-                "true_bytes": format.true_bytes(shape),
-                "predicted_kl": None if per_sequence is None or positions is None else per_sequence / positions,
-            }
+            for part, grid in grids_by_part(format).items():
+                name, shape, per_sequence = layer_name(path), self.matrices[path].shape, rounder.prediction(path, part)
+                if part:
+                    name, shape = part.name_in(name), part.shape_in(shape)
+                listing[name] = {
+                    **({"type": type_name} if (type_name := gguf_type(grid)) else {}),
+                    **{key: getattr(grid, key) for key in FORMAT_KEYS},
+                    "bytes": format.stored_bytes(shape, 0),
+                    "true_bytes": grid.true_bytes(shape),
+                    "predicted_kl": None if per_sequence is None or positions is None else per_sequence / positions,
+                }
         return listing
 
     def finish(

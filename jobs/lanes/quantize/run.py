@@ -7,14 +7,15 @@ from launcher.lane import Context, Metrics, Rehearsal
 
 from ...model.loading import load_model, publish_model, rehearsed_model
 from ...quant.allotment import allot_bits, allot_size
-from ...quant.batching import Formats, Rounder
+from ...quant.batching import Rounder
 from ...quant.quantizer import Method
+from ...quant.sensitivity import Feeding
 from ...runtime.checkpoint import stoppable
 from ...runtime.compiled import rehearsing
 from ...sketch.facts import gradient_positions, output_damping, rehearsed_sketch, sketch_kind
 from ...sketch.store import Sketch, inputs_only, load_sketch_of
 from .layer_formats import check_sketch
-from .plan import ModelPlan, method_of, quantized_only, rounding_needs
+from .plan import ModelPlan, largest_formats, method_of, quantized_only, rounding_needs
 from .plan import layer_options as layer_options
 from .settings import Settings
 
@@ -35,16 +36,21 @@ def _rounding(settings: Settings, sketch: Sketch, context: Context) -> tuple[Ske
     return sketch, method_of(settings, settings.output_damping or 0.0, context)
 
 
+def _feeding(settings: Settings) -> Feeding:
+    damping = None if settings.method == "rtn" else settings.damping
+    return Feeding(damping, settings.output_damping if settings.method == "yaqa" else None, settings.reorder)
+
+
 def run(settings: Settings, context: Context) -> Metrics:
     model = load_model(settings.model)
     matrices, options = layer_options(settings, model.decoder, context.warn)
-    formats: Formats = {path: each[-1] for path, each in options.items()}
+    formats = largest_formats(options)
     settings = _with_sketch_defaults(settings)
-    sketch = load_sketch_of(matrices, settings.sketch)
+    sketch, feeding = load_sketch_of(matrices, settings.sketch), _feeding(settings)
     if settings.size_mib is not None:
-        formats = allot_size(model.decoder, matrices, options, sketch, settings.candidates, settings.size_mib)
+        formats = allot_size(model.decoder, matrices, options, sketch, settings.candidates, settings.size_mib, feeding)
     elif settings.bits_per_weight is not None:
-        formats = allot_bits(matrices, options, sketch, settings.candidates, settings.bits_per_weight)
+        formats = allot_bits(matrices, options, sketch, settings.candidates, settings.bits_per_weight, feeding)
     plan = ModelPlan.checked(settings, model.decoder, matrices, formats)
     sketch, method = _rounding(settings, sketch, context)
 
@@ -70,7 +76,7 @@ def run(settings: Settings, context: Context) -> Metrics:
 def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
     model = rehearsed_model(settings.model, rehearsal)
     matrices, options = layer_options(settings, model.decoder, lambda _: None)
-    formats = {path: each[-1] for path, each in options.items()}
+    formats = largest_formats(options)
     sketch = rehearsed_sketch(model.decoder, settings.sketch, rehearsal)
     rehearsal.needs(**rounding_needs(model, matrices, formats, sketch))
     with rehearsing(rehearsal):

@@ -12,6 +12,7 @@ from launcher.lane import LaneError
 
 from ...formats import UNQUANTIZED, NumberFormat
 from ...inputs.shapes import LayerConfig
+from ...joined import JoinedFormat, MatrixFormat
 
 _UZU = "uzu 0.5.19"
 # The release of lalamo whose files it reads (utils/version.rs). It refuses any key or tensor that it does not know.
@@ -31,14 +32,15 @@ def needed_dtype(array: str) -> str:
 
 
 def problems(
-    formats: Mapping[str, NumberFormat], layers: Sequence[LayerConfig], dtypes: Mapping[str, str]
+    formats: Mapping[str, MatrixFormat], layers: Sequence[LayerConfig], dtypes: Mapping[str, str]
 ) -> list[str]:
     """Why uzu could not load a model, each reason with the first place that it applies to.
 
     `dtypes` has the matrices and the other float arrays as they are before rounding, by name.
     """
     first_place: dict[str, str] = {}
-    for place, problem in (*_format_problems(formats), *_dtype_problems(formats, dtypes), *_layer_problems(layers)):
+    grids = {name: each.as_stored if isinstance(each, JoinedFormat) else each for name, each in formats.items()}
+    for place, problem in (*_format_problems(grids), *_dtype_problems(grids, dtypes), *_layer_problems(layers)):
         first_place.setdefault(problem, place)
     return [f"{place} {problem}" for problem, place in first_place.items()]
 

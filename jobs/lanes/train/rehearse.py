@@ -14,7 +14,6 @@ from ...distill.refitter import Needs
 from ...distill.snapshots import in_checkpoint
 from ...distill.starts import placeholder_start
 from ...distill.trainer import Trainer
-from ...formats import UNQUANTIZED
 from ...inputs.models import ModelSource, model_folder
 from ...model.layers import linear_layers
 from ...model.loading import rehearsed_as_stored, rehearsed_model
@@ -22,7 +21,7 @@ from ...quant.batching import Formats
 from ...quant.packing import stored_formats
 from ...runtime.compiled import array_sizes, rehearsing, size_bytes
 from ...sketch.facts import rehearsed_sketch
-from ..quantize.plan import layer_options
+from ..quantize.plan import largest_formats, layer_options, quantized_only
 from ..quantize.settings import RoundingSettings
 from .run import held_out_samples, new_refitter
 from .settings import Settings
@@ -32,8 +31,8 @@ def _student_formats(source: ModelSource, decoder: Decoder, rehearsal: Rehearsal
     """The formats of the student's integer matrices, from its file or from the step that will make it."""
     while isinstance(source, Path) and not source.exists():
         if isinstance(earlier := rehearsal.origin(source), RoundingSettings):
-            options = layer_options(earlier, decoder)[1]
-            return {path: options[path][-1] for path in linear_layers(decoder) if options[path][-1].bits != UNQUANTIZED}
+            formats = quantized_only(largest_formats(layer_options(earlier, decoder)[1]))
+            return {path: formats[path] for path in linear_layers(decoder) if path in formats}
         source = earlier.model
     return stored_formats(model_folder(source), linear_layers(decoder)) if isinstance(source, Path) else {}
 

@@ -19,7 +19,7 @@ from ...sketch.layerwise import Batch, LayerwiseSketcher
 from ...sketch.recipe import Recipe
 from ...sketch.recomputing import blocks_run
 from ...sketch.store import placeholder_sketch
-from ..quantize.plan import layer_options, quantized_only, rounding_needs
+from ..quantize.plan import largest_formats, layer_options, quantized_only, rounding_needs
 from .budget import Budget
 from .groups import new_rounder, paths_by_index, round_in_groups
 from .settings import Settings
@@ -50,7 +50,7 @@ class _RehearsedLevel(Spill[Activations]):
 def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
     model, recipe, context = rehearsed_model(settings.model, rehearsal), Recipe.of(vars(settings)), rehearsal.context
     matrices, options = layer_options(settings, model.decoder, lambda _: None)
-    formats = {path: each[-1] for path, each in options.items()}
+    formats = largest_formats(options)
     outline, paths = placeholder_sketch(model.decoder, recipe.limits, recipe.precision), paths_by_index(model.decoder)
     rounded = quantized_only(formats)
     wanted = {index for index, each in paths.items() if settings.keep_sketch or rounded.keys() & each}

@@ -29,7 +29,7 @@ from ...sketch.recipe import Recipe
 from ...sketch.store import SKETCH_FOLDER, Sketch, SketchWriter, placeholder_sketch
 from ..calibrate.run import require_samples
 from ..calibrate.settings import SketchSettings
-from ..quantize.plan import ModelPlan, layer_options
+from ..quantize.plan import ModelPlan, largest_formats, layer_options
 from .budget import Budget
 from .groups import new_rounder, paths_by_index, round_in_groups
 from .settings import Settings
@@ -38,7 +38,7 @@ from .settings import Settings
 def run(settings: Settings, context: Context) -> Metrics:
     model, recipe, scratch = load_model(settings.model), Recipe.of(vars(settings)), context.output / UNFINISHED
     matrices, options = layer_options(settings, model.decoder, context.warn)
-    plan = ModelPlan.checked(settings, model.decoder, matrices, {path: each[-1] for path, each in options.items()})
+    plan = ModelPlan.checked(settings, model.decoder, matrices, largest_formats(options))
     outline = placeholder_sketch(model.decoder, recipe.limits, recipe.precision)
     budget, samples = Budget.of(settings, model.decoder, outline, context), range(settings.samples)
     with read_corpus(settings.data, model, settings.samples, settings.tokens, context) as corpus:

@@ -33,6 +33,11 @@ def each_matrix(*formats):
     return {"layers": (*entries, *(LayerOverride(match=match, bits=16) for match in MATRICES[len(formats) :]))}
 
 
+def each_part(*formats):
+    parts = zip(("q", "k", "v", "up", "gate"), formats, strict=True)
+    return {"layers": tuple(LayerOverride(match=f"*.{part}_proj", **fields) for part, fields in parts)}
+
+
 EVERY_WIDTH = [
     {"bits": bits, "group_size": size} for bits, size in ((2, 32), (3, 64), (4, 128), (5, 32), (6, 64), (8, 32))
 ]
@@ -42,6 +47,9 @@ SETTINGS = {
     ("llama", "compressed-tensors"): each_matrix(*EVERY_WIDTH, {"bits": 3, "symmetric": True}, {"symmetric": True}),
     ("qwen2", "gguf"): {"embedding_bits": 4},
     ("qwen2", "mlx"): {"embedding_bits": 4},
+    # llama.cpp reorders the rows of a Mistral's q and k.
+    ("mistral", "gguf"): each_part(*({"type": name} for name in ("q4_k", "q6_k", "q5_1", "q8_0", "q5_0"))),
+    ("mistral", "mlx"): each_part(*EVERY_WIDTH[1:]),
 }
 
 

@@ -57,6 +57,13 @@ def test_three_bits_have_a_true_size_and_a_size_on_disk(run_lane, three_bits, qu
     assert 2 < copied["kl"] / score(quantized)["kl"] < 8
 
 
+def test_a_list_of_grids_of_format_1_is_read(three_bits, tmp_path):
+    file = shutil.copytree(three_bits[0] / "model", tmp_path / "model") / "grids.json"
+    grid = {"bits": 3, "group_size": 32, "symmetric": False, "hadamard": True, "levels": []}
+    file.write_text(json.dumps({"format": 1, "matrices": dict.fromkeys(listing(three_bits[0]), grid)}))
+    assert model_grids(tmp_path) == model_grids(three_bits[0])
+
+
 def test_the_listing_has_each_matrixs_bytes_and_predicts_the_kl(run_lane, imported, three_bits, quantized, score):
     for output in (quantized, three_bits[0]):
         stored = arrays(output)
@@ -100,10 +107,12 @@ def test_every_kind_of_grid_is_refitted_and_trained_on_its_own_levels(run_lane, 
     def grid_of(name):
         return next(replace(GRIDS[kind], hadamard=True) for part, kind in kinds.items() if part in name)
 
-    def options(settings, name, *shape):
-        return layer_formats.format_options(settings, name, *shape) if "embedding" in name else [grid_of(name)]
+    usual = layer_formats.format_options
 
-    with mock.patch("launcher_jobs.lanes.quantize.plan.format_options", options):
+    def options(settings, name, *shape):
+        return usual(settings, name, *shape) if "embedding" in name else [grid_of(name)]
+
+    with mock.patch.object(layer_formats, "format_options", options):
         rounded, _ = run_lane("quantize", model=imported)
     refitted, _ = run_lane("qad.train", model=rounded, original=imported, data=dataset, steps=0, candidates=4)
     rates = {"learning_rate": 0.01, "zero_point_learning_rate": 0.01, "scale_learning_rate": 0.003}
@@ -134,7 +143,7 @@ def test_every_kind_of_grid_is_refitted_and_trained_on_its_own_levels(run_lane, 
     [
         (('"group_size": 32', '"group_size": 64'), "does not match its weights at layers.0"),
         (('"bits"', '"bots"'), "grids.json is damaged"),
-        (('"format": 1', '"format": 2'), "Upgrade launch"),
+        (('"format": 2', '"format": 3'), "Upgrade launch"),
     ],
 )
 def test_a_damaged_list_of_grids_is_refused(run_lane, three_bits, dataset, tmp_path, change, message):

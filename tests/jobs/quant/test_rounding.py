@@ -8,6 +8,7 @@ from lalamo.compressed.int import IntSpec
 from lalamo.compressed.utils.block_ldl import block_ldl
 from lalamo.compressed.utils.yaqa import yaqa_round_blockwise
 from lalamo.preconditioner import Preconditioner
+from lalamo.weight_matrix import FullPrecisionSpec
 
 from launcher.lane import LaneError
 from launcher_jobs.formats import NumberFormat
@@ -18,6 +19,7 @@ from launcher_jobs.quant.grid_kernel import unrolled_pass
 from launcher_jobs.quant.packing import Quantized, from_lalamo, rotation_signs, to_lalamo
 from launcher_jobs.quant.quantizer import Matrix, Method, quantize_batch, round_on_device
 from launcher_jobs.quant.rounding import feedback_matrix
+from launcher_jobs.quant.sensitivity import Feeding, sensitivity
 from launcher_jobs.runtime.mesh import on_device, on_host
 from launcher_jobs.sketch.blocks import split_outputs
 from launcher_jobs.sketch.fisher import Factors
@@ -258,7 +260,7 @@ def test_bits_per_weight_are_those_of_llama_cpps_types(name, bits):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("blocks", [0, 1, 2])
-def test_the_predicted_divergence_is_the_damped_objective(blocks):
+def test_the_predicted_divergence_is_the_undamped_objective(blocks):
     weights, inputs, outputs = normal(128, 96), 5 * factor(96), np.eye(128, dtype=np.float32)
     stored = Factors(inputs[np.tril_indices(96)])
     if blocks:
@@ -266,11 +268,42 @@ def test_the_predicted_divergence_is_the_damped_objective(blocks):
         lower = np.stack([part[np.tril_indices(len(part))] for part in parts])
         stored = stored._replace(output=lower if blocks > 1 else lower[0])
         for rows, part in zip(split_outputs(np.arange(128), blocks), parts, strict=True):
-            outputs[np.ix_(rows, rows)] = (part + 0.5 * np.diag(part).mean() * np.eye(len(part))) / 1.5
+            outputs[np.ix_(rows, rows)] = part
     signs, predictions = rotation_signs(128, 96, hadamard=True), []
     with on_device(jax.devices()[0]):
         arguments = 1, signs, EXACT, Method(0.1, 0.5, reorder=True), pytest.fail, predictions.append
         (rounded,) = round_on_device([Matrix("a layer", weights, stored)], *arguments)
-    damped = Factors((inputs + 0.1 * np.diag(inputs).mean() * np.eye(96)) / 1.1, outputs)
-    expected = objective(weights, decompressed(Quantized(rounded, signs, EXACT)), damped) / (2 * np.trace(outputs))
+    exact = Factors(inputs, outputs)
+    expected = objective(weights, decompressed(Quantized(rounded, signs, EXACT)), exact) / (2 * np.trace(outputs))
     assert np.asarray(predictions[0])[0] == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hadamard", [True, False])
+@pytest.mark.parametrize("dominance", [0, 300])
+def test_the_kl_is_foreseen_and_predicted_even_if_a_few_directions_make_up_the_trace(dominance, hadamard):
+    def with_dominant_directions(size):
+        directions = normal(size, 3, seed=7)
+        return factor(size) + dominance * directions @ directions.T / 3
+
+    weights, factors = normal(256, 192), Factors(with_dominant_directions(192), with_dominant_directions(256))
+    signs, predictions, nearest = rotation_signs(256, 192, hadamard=hadamard), [], decompressed(quantize(weights))
+    with on_device(jax.devices()[0]):
+        arguments = 1, signs, EXACT, Method(0.1, 0.5, candidates=1, reorder=True), pytest.fail, predictions.append
+        (rounded,) = round_on_device([Matrix("a layer", weights, triangles(factors))], *arguments)
+    fed, plain = (
+        objective(weights, values, factors) / (2 * np.trace(factors.output))
+        for values in (decompressed(Quantized(rounded, signs, EXACT)), nearest)
+    )
+    assert np.asarray(predictions[0])[0] == pytest.approx(fed, rel=1 / 3 if dominance else 0.05)
+
+    with on_host() as host:
+        matrix = FullPrecisionSpec().compress(jnp.asarray(weights), sharding_config=host)
+    distortion = np.square(weights - nearest).mean() / np.square(weights).mean()
+    # With few directions that count, the errors of one rounding are far from their expectation.
+    for actual, feeding, noise in (
+        (fed, Feeding(0.1, 0.5, reorder=True), 2 if dominance else 1.1),
+        (plain, Feeding(), 3 if dominance else 1.1),
+    ):
+        foreseen = sensitivity("a layer", matrix, triangles(factors), None, hadamard, feeding) * distortion / 2
+        assert 1 / noise < foreseen / actual < noise

@@ -20,6 +20,7 @@ from ..runtime.compiled import current_rehearsal
 from ..runtime.mesh import batch_rows, put, put_batch, put_replicated, to_host, wait_for
 from ..runtime.overlap import read_ahead
 from . import updates
+from .hidden_loss import HiddenLoss, with_error
 from .master_weights import FrozenNorm, Rates
 from .snapshots import Snapshot
 from .starts import Start, Starts
@@ -105,11 +106,14 @@ class Trainer:
     def _put(self, array: np.ndarray) -> jax.Array:
         return put_batch(self.network.sharding, array, batch_rows(self.network.sharding, self._microbatch))
 
-    def update(self, dataset: Dataset, samples: np.ndarray, rates: Rates) -> float:
+    def update(
+        self, dataset: Dataset, samples: np.ndarray, rates: Rates, hidden_loss: HiddenLoss | None = None
+    ) -> float:
         """Makes one optimizer update, and returns the batch's mean KL, or NaN if a gradient was not finite."""
         batches = [(rows, dataset.sequences(rows)) for rows in self._microbatches(samples)]
         positions = float(sum((sequences.lengths - 1).sum() for _, sequences in batches))
         student, saved_inputs, losses, gradients, finite = self._student(), [], [], [], []
+        errors = []
         for rows, sequences in batches:
             tokens = self._put(sequences.tokens)
             *inputs, (final, _) = student.block_inputs(tokens)
@@ -119,12 +123,19 @@ class Trainer:
             saved_inputs.append(inputs)
             losses.append(loss)
             gradients.append(gradient)
+            if hidden_loss:
+                errors.append(hidden_loss.errors(inputs, tokens, batch.lengths))
         del student
+        scales = hidden_loss.scales(errors, float(sum(to_host(losses)))) if hidden_loss else []
         for index, block in reversed(list(enumerate(self.network.blocks))):
             arrays, frozen = self._arrays[index], self._frozen[index]
             totals = updates.empty_gradients(arrays)
             for number, inputs in enumerate(saved_inputs):
                 gradients[number], totals = add_gradients(block, arrays, inputs.pop(), gradients[number], totals)
+            if scales:
+                # This block's input is the output of the layer before it.
+                scale = scales.pop()
+                gradients = [with_error(ours, each.pop(), scale) for ours, each in zip(gradients, errors, strict=True)]
             if frozen:
                 self.state[index], were_finite = updates.update_block(self.state[index], frozen, totals, rates)
                 self._arrays[index] = updates.block_weights(self.state[index].masters, frozen)

@@ -13,12 +13,22 @@ from .teacher import check_original
 
 
 def prepare(settings: Settings) -> Settings:
-    if settings.original is not None:
-        settings = replace(settings, original=pin_model(settings.original, "original"))
-    elif settings.sketch is not None or settings.steps == 0:
+    if not settings.refits and (settings.sketch is not None or settings.steps == 0):
         key = "steps" if settings.sketch is None else "sketch"
-        fix = "Add `original: ${output:STEP}`, or " + ("take a step." if key == "steps" else "make `sketch` null too.")
-        raise LaneError(f"this is for refitting, which needs the unquantized model. {fix}", key=key)
+        needs, fix = "the unquantized model", "Add `original: ${output:STEP}`"
+        if settings.original is not None:
+            needs, fix = "sequences", "Raise `refit_samples`"
+        otherwise = "take a step" if key == "steps" else "make `sketch` null too"
+        raise LaneError(f"this is for refitting, which needs {needs}. {fix}, or {otherwise}.", key=key)
+    if settings.original is None and settings.hidden_weight:
+        fix = "Add `original: ${output:STEP}`, with `refit_samples: 0` if there is to be no refit."
+        raise LaneError(f"this loss needs the unquantized model. {fix}", key="hidden_weight")
+    if settings.original is not None:
+        if not (settings.refits or settings.hidden_weight):
+            raise LaneError(
+                "with `refit_samples` and `hidden_weight` at 0, nothing uses this. Remove it.", key="original"
+            )
+        settings = replace(settings, original=pin_model(settings.original, "original"))
     if settings.microbatch_size != "auto":
         settings = replace(settings, microbatch_size=settings.rows_at_once)
     return replace(settings, model=pin_model(settings.model, "model"))

@@ -9,6 +9,7 @@ from lalamo.modules import Decoder
 from launcher.lane import Rehearsal, Unknowable
 
 from ...data.dataset import Dataset, PlaceholderDataset, Split
+from ...distill.hidden_loss import HiddenLoss
 from ...distill.master_weights import Rates
 from ...distill.refitter import Needs
 from ...distill.snapshots import in_checkpoint
@@ -17,6 +18,7 @@ from ...distill.trainer import Trainer
 from ...inputs.models import ModelSource, model_folder
 from ...model.layers import linear_layers
 from ...model.loading import rehearsed_as_stored, rehearsed_model
+from ...model.placement import on_devices
 from ...quant.batching import Formats
 from ...quant.packing import stored_formats
 from ...runtime.compiled import array_sizes, rehearsing, size_bytes
@@ -59,15 +61,16 @@ def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
     else:
         validation, available = _rehearsed_dataset(settings.validation, "validation", rehearsal)
         held_out = validation, range(min(available, settings.validation_samples))
-    rehearsal.needs(flops=8 * model.parameters * settings.steps * settings.batch_size * dataset.tokens)
+    token_flops = 10 if settings.hidden_weight else 8
+    rehearsal.needs(flops=token_flops * model.parameters * settings.steps * settings.batch_size * dataset.tokens)
     with rehearsing(rehearsal):
         trainer = Trainer(model, starts, rehearsal.context, rates, settings.rows_at_once, settings.seed)
         trainer.start(starts)
         trainer.validate(held_out[0], range(1))
         refit = Needs(0, 0, 0)
-        if settings.original is not None:
+        original = None if settings.original is None else rehearsed_model(settings.original, rehearsal)
+        if original and settings.refits:
             trainer.clear()
-            original = rehearsed_model(settings.original, rehearsal)
             sketch = rehearsed_sketch(model.decoder, settings.sketch, rehearsal)
             refitter = new_refitter(settings, rehearsal.context, trainer, original, starts, sketch)
             fitted = dataset, range(max(1, min(samples, settings.refit_samples)))
@@ -76,12 +79,15 @@ def rehearse(settings: Settings, rehearsal: Rehearsal) -> None:
             trainer.start(starts)
         snapshot = trainer.snapshot()
         if settings.steps:
-            trainer.update(dataset, np.arange(settings.batch_size), rates)
+            hidden_loss = None
+            if original and settings.hidden_weight:
+                hidden_loss = HiddenLoss(on_devices(original, rehearsal.context), settings.hidden_weight)
+            trainer.update(dataset, np.arange(settings.batch_size), rates, hidden_loss)
     checkpoint = array_sizes((trainer.state, in_checkpoint(snapshot, starts))) if settings.steps else []
     packed, trained = size_bytes(snapshot), sum(math.prod(matrices[path].shape) for path in starts)
     # The refit's results stay on disk to the end. Its hidden states are gone before the first checkpoint, which is
     # written beside the one before it. The last checkpoint is still there when the model is saved.
-    refitted, saved = packed if settings.original else 0, packed + model.stored_bytes - 2 * trained
+    refitted, saved = packed if settings.refits else 0, packed + model.stored_bytes - 2 * trained
     disk_bytes = refitted + max(refit.disk_bytes, sum(checkpoint) + max(sum(checkpoint), saved))
     host_bytes = max(
         packed + refit.host_bytes,

@@ -10,6 +10,7 @@ from lalamo.weight_matrix import FullPrecisionMatrix
 from launcher.lane import Context, LaneError, Metrics
 
 from ...data.dataset import Dataset, Split
+from ...distill.hidden_loss import HiddenLoss
 from ...distill.master_weights import Rates
 from ...distill.refitted import Refitted
 from ...distill.refitter import Refitter
@@ -21,6 +22,7 @@ from ...distill.updates import Schedule
 from ...distill.validation import Validation
 from ...model.layers import embedding_layers, linear_layers, stored_weights
 from ...model.loading import AnyModel, load_model, model_grids, publish_model, size_mib, vocabulary_digest
+from ...model.placement import on_devices
 from ...model.sequences import READ_ROWS, batches
 from ...outputs.files import UNFINISHED, remove_unfinished
 from ...outputs.provenance import JsonObject
@@ -71,6 +73,13 @@ def _refit(
     return refitted
 
 
+def _hidden_loss(settings: Settings, context: Context, student: AnyModel) -> HiddenLoss | None:
+    if settings.original is None or not (settings.hidden_weight and settings.steps):
+        return None
+    _require_own_original(student, original := load_model(settings.original))
+    return HiddenLoss(on_devices(original, context), settings.hidden_weight)
+
+
 def _are_equal(ours: np.ndarray, theirs: np.ndarray) -> bool:
     """numpy compares 16-bit floats slowly, so arrays of one dtype are compared by their bits."""
     if ours.dtype == theirs.dtype:
@@ -80,6 +89,8 @@ def _are_equal(ours: np.ndarray, theirs: np.ndarray) -> bool:
 
 def _require_own_original(student: AnyModel, original: AnyModel) -> None:
     """No lane changes an embedding table that it does not quantize, so that tells apart two models of one shape."""
+    if original.decoder.config != student.decoder.config:
+        raise LaneError(f"the student has other layers than this model. {ADVICE}", key="original")
     if any(map(is_integer_matrix, linear_layers(original.decoder).values())):
         raise LaneError(f"this model is quantized. {ADVICE}", key="original")
     ours, theirs = (next(iter(embedding_layers(each.decoder).values())) for each in (student, original))
@@ -140,7 +151,7 @@ def _start(
     start(starts)
     kept = given = validate()
     scores = {"start_kl": given.kl}
-    if settings.original is not None:
+    if settings.refits:
         refitted = refit()
         start(refitted.as_starts())
         kept = validate()
@@ -179,13 +190,14 @@ def run(settings: Settings, context: Context) -> Metrics:
         print(f"resuming from the checkpoint at step {len(history['train_kl'])}")
     losses, scores = history["train_kl"], history["validation"]
     validate_at = {-(-settings.steps * count // settings.validations) for count in range(1, settings.validations + 1)}
+    hidden_loss = _hidden_loss(settings, context, model)
 
     context.progress("training", len(losses), settings.steps)
     with checkpointing(checkpoint, settings.checkpoint_seconds, context) as save_if_due:
         for step in range(len(losses) + 1, settings.steps + 1):
             rows = batch_samples(step - 1, settings.batch_size, samples, settings.seed)
             with stages.timing("updates" if losses else "first update"):
-                loss = trainer.update(dataset, rows, schedule.rates(step - 1))
+                loss = trainer.update(dataset, rows, schedule.rates(step - 1), hidden_loss)
             if not math.isfinite(loss):
                 raise LaneError(f"the loss or a gradient is not finite at step {step}. Lower the learning rates.")
             losses.append(loss)
@@ -224,8 +236,8 @@ def run(settings: Settings, context: Context) -> Metrics:
         "tokens": history["tokens"],
         **({"train_kl": fmean(losses[-max(1, len(losses) // 10) :])} if losses else {}),
         "start_kl": start,
-        **({"refit_kl": history["refit_kl"]} if settings.original else {}),
-        **({"refit_tokens": _refit_tokens(settings, training)} if settings.original else {}),
+        **({"refit_kl": history["refit_kl"]} if settings.refits else {}),
+        **({"refit_tokens": _refit_tokens(settings, training)} if settings.refits else {}),
         "validation_kl": kept["kl"],
         "best_step": kept["step"],
         **size_metrics(size_mib(folder), linear_layers(model.decoder), formats),

@@ -2,18 +2,22 @@
 
 import json
 import shutil
+from unittest import mock
 
 import gguf
+import jax
 import numpy as np
 import pytest
 from families import write_family
 from stock import arrays, interrupted_at, stock_kl
 
-from launcher.lane import LaneError
+from launcher.child.rehearsal import MeasuringRehearsal
+from launcher.lane import Context, LaneError
 from launcher.plugins import load_lane
 from launcher_jobs.lanes.quantize.settings import LayerOverride
 from launcher_jobs.model.layers import linear_layers, stored_weights
 from launcher_jobs.model.loading import load_model, model_grids
+from launcher_jobs.quant.parts import take_part
 
 TYPES = {"q_proj": "q3_k", "k_proj": "iq4_nl", "v_proj": "q5_1", "up_proj": "q4_0", "gate_proj": "q6_k"}
 GGUF = {"target": "gguf", "layers": tuple(LayerOverride(match=f"*.{name}", type=type) for name, type in TYPES.items())}
@@ -105,6 +109,20 @@ def test_a_size_is_allotted_by_part_and_beats_the_uniform_format(run_lane, origi
     queries, values = (listing(mixed)[f"layers.0.self_attn.{part}_proj"] for part in "qv")
     assert values["true_bytes"] / 128 > queries["true_bytes"] / 256, "a row of v gets more than a row of q"
     assert score(mixed)["kl"] < score(uniform)["kl"]
+
+
+@pytest.mark.parametrize("name", ["quantize", "yaqa.quantize", "qad.train"])
+def test_each_lane_rehearses_the_parts(original, rounded, teaching, texts, tmp_path, name):
+    given = {
+        "quantize": {"model": original, "sketch": rounded, **GGUF},
+        "yaqa.quantize": {"model": original, "data": texts / "train.txt", **TEXT, **GGUF},
+        "qad.train": {"model": rounded, "data": teaching, "original": original, "sketch": rounded, "steps": 1},
+    }
+    lane, context = load_lane(name), Context(output=tmp_path)
+    rehearsal = MeasuringRehearsal(context, jax.devices, lambda _: None, compiles=False, has_devices=False)
+    with mock.patch.object(take_part, "jitted", wraps=take_part.jitted) as taking:
+        lane.rehearse(lane.prepare(lane.settings(**given[name])), rehearsal)
+    assert {call.kwargs["part"].module.split(".")[1] for call in taking.method_calls} == set(TYPES)
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,7 @@ def test_the_run_compiles_nothing_that_its_rehearsal_did_not(run_lane, model, sk
         student, _ = run_lane("quantize", model=original, symmetric=True, group_size=64, embedding_bits=8)
         data, _ = run_lane("qad.dataset", model=original, data=texts / "train.txt", samples=20, tokens=19)
         given = {"model": student, "original": original, "sketch": sketch, "data": data, "steps": 2, "candidates": 1}
+        given["hidden_weight"] = 3
         lane, pool, context = load_lane("qad.train"), CompilerPool(), Context(output=tmp_path, memory_bytes=2**30)
         settings = lane.prepare(lane.settings(**given))
         search = LadderSearch(lane=lane, settings=settings, context=context, devices=jax.devices, pool=pool)
@@ -147,7 +148,7 @@ def test_the_run_compiles_nothing_that_its_rehearsal_did_not(run_lane, model, sk
             pool.close(finishes=True)
         with compilations() as later:
             run_lane("qad.train", {"memory_bytes": 2**30}, **given)
-    assert {"add_moments", "round_batch", "add_gradients"} <= set(ahead)
+    assert {"add_moments", "round_batch", "add_gradients", "with_error"} <= set(ahead)
     # JAX compiles `stage` to copy a host value to a device.
     assert [name for name in later if name != "stage"] == []
 

@@ -26,7 +26,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = {"gptq": "llmcompressor==0.15.0", "autoround": "auto-round==0.16.1"}
 # The text, and how many windows of 512 tokens to score.
 TEXTS = {"wiki.test.raw": 32, "neko.ja.txt": 16}
-STEPS = ("rtn", "quantize", "dataset", "train", "eval_rtn", "eval_yaqa", "eval_qad")
+STEPS = ("rtn", "quantize", "recalibrate", "dataset", "train", "eval_rtn", "eval_yaqa", "eval_qad")
 # Our lanes run as under a T4's settings, in float32 like the peers.
 OURS = {
     "ours": (["quantize"], []),
@@ -34,7 +34,7 @@ OURS = {
     "ours, allotted": (["quantize"], []),
     "ours, no rotation": (["quantize"], ["steps.quantize.with.hadamard=false"]),
     "nearest": (["rtn"], []),
-    "ours, after QAD": (["quantize", "dataset", "train"], []),
+    "ours, after QAD": (["quantize", "recalibrate", "dataset", "train"], []),
 }
 # The output block and the precision. This model's MLP has 3,072 outputs, so 768 cuts its factor as configs/large.yaml
 # cuts a 1B Llama's, and 256 about as it cuts a 70B one's.

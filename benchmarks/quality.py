@@ -75,11 +75,11 @@ def quantize(name: str, bits: int, changes: list[str], corpus: Path, folder: Pat
     elif name in COMPACT:
         from compact_sketches import write_compact
 
-        calibration, compact = Path(run_ours([], [], corpus, folder)["calibrate"]), folder / name.split(", ")[1]
+        calibration, compact = Path(run_ours([], changes, corpus, folder)["calibrate"]), folder / name.split(", ")[1]
         if not compact.exists():
             write_compact(calibration, compact, *COMPACT[name])
         started = time.monotonic()
-        overrides = [*format, f"steps.quantize.with.sketch={compact}"]
+        overrides = [*format, *changes, f"steps.quantize.with.sketch={compact}"]
         output = Path(run_ours(["quantize"], overrides, corpus, folder)["quantize"])
     else:
         (steps, overrides), started = OURS[name], time.monotonic()

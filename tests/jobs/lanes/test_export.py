@@ -42,7 +42,7 @@ def card_of(folder):
         ({"target": "gguf", "bits": 3}, "bits", "set `type` to one of q2_k"),
         ({"target": "gguf", "layers": (LayerOverride(match="*", bits=8),)}, "layers", "go by name"),
         ({"target": "gguf", "layers": (LayerOverride(match="*", bits=16, type="q8_0"),)}, "layers", "has both"),
-        ({"target": "gguf", "layers": (LayerOverride(match="q_proj", type="q8_0"), LayerOverride(match="v_proj", type="q4_0"))}, "layers", "same `type`"),
+        ({"target": "gguf", "layers": (LayerOverride(match="q_proj", bits=16), LayerOverride(match="v_proj", type="q4_0"))}, "layers", "cannot stay unquantized alone"),
         ({"target": "gguf", "type": "q4_0", "bits_per_weight": 5}, "type", "already chooses"),
         ({"type": "q4_0"}, "type", "Set `target: gguf`"),
         ({"target": "mlx", "symmetric": True}, "symmetric", "stores an offset"),

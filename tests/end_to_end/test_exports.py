@@ -3,13 +3,15 @@
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import yaml
 from hub_server import serving_hub
 from random_model import made_up_text
+from tokenizers import Tokenizer
 from workspaces import ROOT, by_id
 
 
-def test_a_hub_model_becomes_a_gguf_that_llama_cpp_runs(workspace, tiny_folder, llama_cpp):
+def test_a_hub_model_becomes_a_gguf_that_llama_cpp_runs(workspace, tiny_folder, llama_cpp, tmp_path):
     files = {path.name: path.read_bytes() for path in tiny_folder.iterdir()}
     files |= {"README.md": b"---\nlicense: mit\n---\n", "LICENSE": b"The terms."}
     for seed, name in enumerate(("private.txt", "test.txt")):
@@ -26,15 +28,12 @@ def test_a_hub_model_becomes_a_gguf_that_llama_cpp_runs(workspace, tiny_folder, 
     metadata = yaml.safe_load(card.split("---")[1])
     assert (metadata["base_model"], metadata["license"], metadata["library_name"]) == ("ada/tiny", "mit", "gguf")
     assert f"{tasks['eval_yaqa']['metrics']['kl']:.4g}" in card and "8 of IQ4_NL" in card and "private" not in card
-    chat = [
-        llama_cpp / "llama-completion",
-        "-m",
-        output / "model.gguf",
-        "--jinja",
-        "--single-turn",
-        "-p",
-        "the river",
-        "-n",
-        "4",
-    ]
-    assert "the river" in subprocess.check_output([*chat, "-t", "1"], stdin=subprocess.DEVNULL, errors="replace")
+
+    # On a busy machine llama.cpp can exit before its logging thread has printed, so read the prompt from its session file.
+    chat = ["--jinja", "--single-turn", "-p", "the river", "-n", "4", "-t", "1", "--prompt-cache", tmp_path / "session"]
+    subprocess.run(
+        [llama_cpp / "llama-completion", "-m", output / "model.gguf", *chat], stdin=subprocess.DEVNULL, check=True
+    )
+    _magic, _version, count, *ids = np.fromfile(tmp_path / "session", np.int32, 256).tolist()
+    prompt = Tokenizer.from_file(str(tiny_folder / "tokenizer.json")).decode(ids[:count], skip_special_tokens=False)
+    assert prompt.startswith("<|start|>the river<|end|>")

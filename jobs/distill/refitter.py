@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jaxtyping import Array
+from lalamo.modules import Decoder
 
 from launcher.lane import Context, LaneError
 
@@ -73,6 +74,11 @@ def _with_matrices(block: Block, matrices: Arrays) -> Block:
     return with_arrays(block, {(*_in_layer(path), ".weights"): array for path, array in matrices.items()})
 
 
+def require_same_layers(student: Decoder, original: Decoder) -> None:
+    if original.config != student.config:
+        raise LaneError("the student has other layers than this model. Give the one it was made from.", key="original")
+
+
 class Refitter:
     """Refits the matrices in `starts`. The devices hold those of one half of a layer, and the teacher's of the next."""
 
@@ -80,9 +86,7 @@ class Refitter:
         self, student: Network, original: AnyModel, starts: Starts, sketch: Sketch, method: Method, context: Context
     ) -> None:
         """`student` is on the devices, without those matrices."""
-        if original.decoder.config != student.embeddings.config:
-            message = "the student has other layers than this model. Give the one it was made from."
-            raise LaneError(message, key="original")
+        require_same_layers(student.embeddings, original.decoder)
         self._original, self._starts, self._context = original, starts, context
         self._solver, self._matrices = Solver(starts, sketch, method, context), linear_layers(original.decoder)
         self._networks = on_devices(original, context, without=starts), student

@@ -13,7 +13,7 @@ from ...data.dataset import Dataset, Split
 from ...distill.hidden_loss import HiddenLoss
 from ...distill.master_weights import Rates
 from ...distill.refitted import Refitted
-from ...distill.refitter import Refitter
+from ...distill.refitter import Refitter, require_same_layers
 from ...distill.snapshots import from_checkpoint, in_checkpoint, with_snapshot
 from ...distill.stages import Stages
 from ...distill.starts import Starts, stored_starts
@@ -76,7 +76,9 @@ def _refit(
 def _hidden_loss(settings: Settings, context: Context, student: AnyModel) -> HiddenLoss | None:
     if settings.original is None or not (settings.hidden_weight and settings.steps):
         return None
-    _require_own_original(student, original := load_model(settings.original))
+    original = load_model(settings.original)
+    require_same_layers(student.decoder, original.decoder)
+    _require_own_original(student, original)
     return HiddenLoss(on_devices(original, context), settings.hidden_weight)
 
 
@@ -89,8 +91,6 @@ def _are_equal(ours: np.ndarray, theirs: np.ndarray) -> bool:
 
 def _require_own_original(student: AnyModel, original: AnyModel) -> None:
     """No lane changes an embedding table that it does not quantize, so that tells apart two models of one shape."""
-    if original.decoder.config != student.decoder.config:
-        raise LaneError(f"the student has other layers than this model. {ADVICE}", key="original")
     if any(map(is_integer_matrix, linear_layers(original.decoder).values())):
         raise LaneError(f"this model is quantized. {ADVICE}", key="original")
     ours, theirs = (next(iter(embedding_layers(each.decoder).values())) for each in (student, original))

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 import jax
 import numpy as np
@@ -79,9 +79,11 @@ def allot_bits(
 
 def _sensitivities(costs: _Costs, matrices: Matrices, sketch: Sketch, feeding: Feeding) -> dict[_Piece, float]:
     """Of the pieces that have a choice."""
+    # A matrix's parts follow each other, and its factors are read from disk once for all of them.
+    factors_of = lru_cache(maxsize=1)(sketch.__getitem__)
     return {
         (path, part): sensitivity(
-            layer_name(path), matrices[path], sketch[path], part, any(grid.hadamard for grid in grids), feeding
+            layer_name(path), matrices[path], factors_of(path), part, any(grid.hadamard for grid in grids), feeding
         )
         for (path, part), grids in costs.items()
         if len(grids) > 1
